@@ -46,17 +46,17 @@ MANIFEST = "manifest.json"
 # The newest version of each kind of folder. Every older version must stay readable.
 FORMAT_VERSIONS = {
     "download": 1,
-    "corpus": 1,
+    "corpus": 2,
     "token-cache": 1,
     "blend-cache": 1,
-    "dataset": 1,
-    "run": 1,
+    "dataset": 2,
+    "run": 2,
     "checkpoint": 1,
-    "model": 1,
+    "model": 2,
     "export": 1,  # for another tool, and never read back
-    "scores": 1,
+    "scores": 2,
     "report": 1,
-    "study": 1,
+    "study": 2,
 }
 
 _SEAL_KEYS = {"corpus": "checksum", "dataset": "seal"}  # every other kind calls its seal `fingerprint`
