@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cite_megatron.errors import DivergedError, StoppedError, UnsupportedError
+from cite_megatron.errors import DivergedError, StoppedError
 from cite_megatron.progress import counted, log, progress
 from cite_megatron.results import locked
 from cite_megatron.stopping import stop_requests
@@ -18,31 +18,26 @@ from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.export import tensor_bytes
 from cite_megatron.train.hardware import Hardware
 from cite_megatron.train.metrics import Metrics, require_loggers
-from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron, warn_of_idle_gpus
+from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron
 from cite_megatron.train.run import RunWriter, released_files
-from cite_megatron.train.saving import Saver
+from cite_megatron.train.saving import Saver, check_disk
 from cite_megatron.train.tensor_files import load_state
 
 with quiet_megatron():
-    from cite_megatron.train.backends import choose_execution, describe
+    from cite_megatron.train.backends import choose_execution
     from cite_megatron.train.batches import prefetched
     from cite_megatron.train.heldout import HeldoutChecks
     from cite_megatron.train.inputs import RunInputs
-    from cite_megatron.train.selfcheck import select_execution
-    from cite_megatron.train.trainer import GlobalBatch, StepResult, Trainer, start_trainer
+    from cite_megatron.train.start import loaded_trainer, refusing_what_does_not_fit
+    from cite_megatron.train.trainer import GlobalBatch, StepResult, Trainer, trained_shapes
 
 
 def train_model(config: TrainConfig) -> None:
     """Trains, or resumes, or returns at once if the run is finished. Under torchrun every rank calls it."""
     with quiet_megatron(), joined_processes() as processes, ExitStack() as held:
         hardware = Hardware.of(processes.device)
-        try:
+        with refusing_what_does_not_fit(config, hardware):
             _train(config, processes, hardware, held)
-        except torch.OutOfMemoryError:
-            raise UnsupportedError(
-                f"{hardware.name} is out of memory; lower micro_rows, or raise recompute_layers or "
-                "tensor_parallel (train --dry-run suggests a layout), then run the same command again"
-            ) from None
 
 
 def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: ExitStack) -> None:
@@ -53,12 +48,12 @@ def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: 
         inputs.dataset.row_tokens,
         inputs.stream.steps,
     )
-    precision = choose_execution(config, architecture, hardware, processes.count, row_tokens).precision
+    planned = choose_execution(config, architecture, hardware, processes.count, row_tokens)
     blend_checksums = inputs.read_through(processes)
     heldout = HeldoutChecks(inputs, hardware.is_gpu)
     tensors = inputs.model.tensors()
 
-    run = RunWriter(inputs, precision, tensors, blend_checksums)
+    run = RunWriter(inputs, planned.precision, tensors, blend_checksums)
     processes.first(lambda: held.enter_context(locked(path, "run", released=released_files)))
     processes.first(run.refuse_another_run)
     checkpoint = Checkpoints(path).newest_whole(processes)
@@ -66,13 +61,20 @@ def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: 
         log.info("%s: finished already", path)
         return
 
-    execution = select_execution(config, architecture, hardware, processes, row_tokens)
-    log.info("backend: %s", describe(execution, hardware, processes.count))
-    warn_of_idle_gpus()
-    trainer = held.enter_context(start_trainer(architecture, execution, config, row_tokens, steps))
+    parameters = sum(map(math.prod, trained_shapes(architecture, planned).values()))
+    export_bytes = sum(tensor_bytes(t.shape, t.dtype) for t in tensors.values())
+    processes.first(lambda: check_disk(config, checkpoint, parameters, steps, export_bytes))
+
+    def load(trainer: Trainer) -> None:
+        if checkpoint:
+            trainer.load_frozen(tensors)
+            load_state(trainer, checkpoint.folder, checkpoint.step)
+        else:
+            trainer.load(tensors, config.seed)
+
+    trainer = held.enter_context(loaded_trainer(config, inputs, hardware, processes, load))
     writers = held.enter_context(processes.second_group())
     saver = held.enter_context(closing(Saver(trainer, config, processes, writers, checkpoint)))
-    saver.check_disk(steps, export_bytes=sum(tensor_bytes(t.shape, t.dtype) for t in tensors.values()))
     processes.first(lambda: run.begin(checkpoint))
 
     log.info(
@@ -82,10 +84,6 @@ def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: 
     )
     if checkpoint:
         log.info("resuming after step %d, from %s", checkpoint.step, checkpoint.folder)
-        trainer.load_frozen(tensors)
-        load_state(trainer, checkpoint.folder, checkpoint.step)
-    else:
-        trainer.load(tensors, config.seed)
     metrics = held.enter_context(closing(Metrics(config, checkpoint.step if checkpoint else 0, processes)))
     last = _Loop(inputs, trainer, heldout, metrics, saver, processes, hardware).run(checkpoint)
     processes.first(lambda: run.finish(last))

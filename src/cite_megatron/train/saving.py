@@ -51,12 +51,6 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[Checkpoint] | None = None
 
-    def check_disk(self, last_step: int, export_bytes: int) -> None:
-        """Refuses a run whose checkpoints will not fit, and names the settings with which they would."""
-        weights = sum(piece.values.numel() for piece in owned_pieces(self._trainer, step=0))
-        parameters = sum(self._processes.gather(weights))
-        self._processes.first(lambda: self._check_disk(parameters, last_step, export_bytes))
-
     def save(self, step: int, tokens: int, in_background: bool) -> None:
         """In the background, only the copy to host memory holds training up."""
         self.wait()
@@ -112,46 +106,51 @@ class Saver:
                 log.warning("the only checkpoint makes room for the next; until that is saved there is none")
             self._checkpoints.prune(keep)
 
-    def _check_disk(self, parameters: int, last_step: int, export_bytes: int) -> None:
-        config, present = self._config, self._checkpoints.sizes()
-        room = free_disk_bytes(self._run) + sum(present)
-        first_step, every = self._newest.step if self._newest else 0, config.save_every
-        saves = 1 + (max((last_step - 1) // every - first_step // every, 0) if every else 0)
-        if self._newest and first_step == last_step:
-            return
 
-        def size(config: TrainConfig) -> int:
-            moments = config.checkpoint_moments if last_step else None
-            return _with_overhead(checkpoint_bytes(parameters, moments))
+def check_disk(
+    config: TrainConfig, newest: Checkpoint | None, parameters: int, last_step: int, export_bytes: int
+) -> None:
+    """Refuses a run whose checkpoints will not fit, and names the settings with which they would."""
+    run = Path(config.output)
+    present = Checkpoints(run).sizes()
+    room = free_disk_bytes(run) + sum(present)
+    first_step, every = newest.step if newest else 0, config.save_every
+    saves = 1 + (max((last_step - 1) // every - first_step // every, 0) if every else 0)
+    if newest and first_step == last_step:
+        return
 
-        def peak(config: TrainConfig) -> int:
-            """A new checkpoint is written beside those that are kept."""
-            if config.overwrite_checkpoint:
-                return size(config)
-            keep = config.keep_checkpoints
-            sizes = [*present, *[size(config)] * min(saves, keep + 1)]
-            later = (sum(sizes[max(n - keep, 0) : n + 1]) for n in range(len(present), len(sizes)))
-            return max(sum(present) + size(config), *later)
+    def size(config: TrainConfig) -> int:
+        moments = config.checkpoint_moments if last_step else None
+        return _with_overhead(checkpoint_bytes(parameters, moments))
 
-        if peak(config) > room:
-            advice = "give an output folder on a larger disk"
-            changes: dict[str, Any] = {}
-            for saving in _DISK_SAVINGS:
-                changes |= {key: value for key, value in saving.items() if getattr(config, key) != value}
-                if peak(replace(config, **changes)) <= room:
-                    settings = " ".join(f"{key}={value}".lower() for key, value in changes.items())
-                    risk = ", which leaves none during a save" if "overwrite_checkpoint" in changes else ""
-                    advice += f", or set {settings}{risk}"
-                    break
-            raise UnsupportedError(
-                f"{self._run}: checkpoints of {_gb(size(config))} need {_gb(peak(config))} at once, "
-                f"and the disk has {_gb(room)} for them; {advice}"
-            )
-        if peak(replace(config, overwrite_checkpoint=False)) > room:
-            log.warning("old checkpoints will be removed before a save; a kill during it may lose the run")
-        kept = min(len(present) + saves, config.keep_checkpoints, room // size(config))
-        if kept * size(config) + export_bytes > room:
-            log.warning("%s: its disk will have no room for the export (%s)", self._run, _gb(export_bytes))
+    def peak(config: TrainConfig) -> int:
+        """A new checkpoint is written beside those that are kept."""
+        if config.overwrite_checkpoint:
+            return size(config)
+        keep = config.keep_checkpoints
+        sizes = [*present, *[size(config)] * min(saves, keep + 1)]
+        later = (sum(sizes[max(n - keep, 0) : n + 1]) for n in range(len(present), len(sizes)))
+        return max(sum(present) + size(config), *later)
+
+    if peak(config) > room:
+        advice = "give an output folder on a larger disk"
+        changes: dict[str, Any] = {}
+        for saving in _DISK_SAVINGS:
+            changes |= {key: value for key, value in saving.items() if getattr(config, key) != value}
+            if peak(replace(config, **changes)) <= room:
+                settings = " ".join(f"{key}={value}".lower() for key, value in changes.items())
+                risk = ", which leaves none during a save" if "overwrite_checkpoint" in changes else ""
+                advice += f", or set {settings}{risk}"
+                break
+        raise UnsupportedError(
+            f"{run}: checkpoints of {_gb(size(config))} need {_gb(peak(config))} at once, "
+            f"and the disk has {_gb(room)} for them; {advice}"
+        )
+    if peak(replace(config, overwrite_checkpoint=False)) > room:
+        log.warning("old checkpoints will be removed before a save; a kill during it may lose the run")
+    kept = min(len(present) + saves, config.keep_checkpoints, room // size(config))
+    if kept * size(config) + export_bytes > room:
+        log.warning("%s: its disk will have no room for the export (%s)", run, _gb(export_bytes))
 
 
 def free_disk_bytes(folder: Path) -> float:

@@ -77,6 +77,12 @@ def megatron_started(execution: Execution) -> Iterator[None]:
         yield
 
 
+def trained_shapes(architecture: Architecture, execution: Execution) -> dict[str, tuple[int, ...]]:
+    if adapters := execution.adapters:
+        return adapter_shapes(architecture, adapters.rank, adapters.targets)
+    return tensor_shapes(architecture)
+
+
 def fill_randomly(block: Block, weights: torch.Tensor, seed: int) -> None:
     """About as at the start of pre-training. The numbers depend on the block's place and nothing else."""
     generator = torch.Generator(weights.device)
@@ -97,9 +103,7 @@ class Trainer:
         steps: int,
     ) -> None:
         self.architecture, self.execution = architecture, execution
-        self.shapes = tensor_shapes(architecture)  # of the tensors that are trained
-        if adapters := execution.adapters:
-            self.shapes = adapter_shapes(architecture, adapters.rank, adapters.targets)
+        self.shapes = trained_shapes(architecture, execution)
         self._micro_rows = execution.micro_rows
         self._batch_tokens = execution.batch_tokens(execution.micro_rows * row_tokens)
         self._replica = parallel_state.get_data_parallel_rank()
