@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Literal
 
 from cite_megatron.errors import NewerFormatError
+from cite_megatron.folders import cache_folder
 from cite_megatron.ownership import LEDGER, files_in, remove_files
 from cite_megatron.results import MANIFEST, own_files
 
-Kind = Literal["corpora", "tokens", "tokenizers", "blend", "finetune", "exports"]
+Kind = Literal["corpora", "tokens", "tokenizers", "blend", "finetune", "exports", "digests"]
 MEANINGS: dict[Kind, str] = {
     "corpora": "input files that `build` read",
     "tokens": "papers' tokens",
@@ -21,6 +22,7 @@ MEANINGS: dict[Kind, str] = {
     "blend": "general text's tokens",
     "finetune": "packed training questions",
     "exports": "runs that were given as a model",
+    "digests": "large files' checksums",
 }
 
 _DIGEST = "[0-9a-f]{32}"
@@ -29,6 +31,7 @@ _UNRECORDED = {
     "corpora": rf"parts/{_DIGEST}/(index|\d{{5}}\.\w+\.parquet)",
     "tokens": rf"{_DIGEST}/{_DIGEST}\.(arrow|partial)",
     "tokenizers": r"checksums|(facts|fast|tokenizer)\.json",
+    "digests": "digest",
 }
 # A process holds a shared lock on one byte of this file for each entry that it has used.
 _IN_USE = ".in-use.lock"
@@ -44,11 +47,6 @@ class CacheEntry:
     @property
     def kind(self) -> str:
         return self.folder.parent.name
-
-
-def cache_folder(chosen: str | Path | None = None) -> Path:
-    folder = chosen or os.environ.get("CITE_MEGATRON_CACHE") or "~/.cache/cite_megatron"
-    return Path(folder).expanduser().absolute()
 
 
 def cache_entry(kind: Kind, key: str, chosen: str | Path | None = None) -> Path:
