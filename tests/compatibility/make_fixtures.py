@@ -1,17 +1,21 @@
-"""Stores a tiny study, with its inputs, in today's formats: python -m tests.compatibility.make_fixtures NAME
+"""Stores tiny results and their inputs in today's formats: python -m tests.compatibility.make_fixtures NAME
 
-A study holds a folder of each kind that users keep. Run this when a format's version rises.
+They are a study, which holds a folder of most kinds that users keep, an unfinished run, a LoRA run, and the
+exports for other tools. Run this when a format's version rises.
 """
 
 import contextlib
-import shutil
+import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import yaml
 
-from cite_megatron import StudyConfig, load_config, run_study
+import cite_megatron as cm
 from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+from cite_megatron.stopping import STOP_FILE_VARIABLE
+from cite_megatron.train.run import RunWriter
 from tests.train.tiny import write_tiny_model
 
 STORED = Path(__file__).parent / "stored"
@@ -21,24 +25,48 @@ SETTINGS = {
     "inputs": "papers",
     "arms": ["aware"],
     "build": {"pairs": 8, "row_tokens": 512, "heldout_pairs": 4},
-    "train": {"steps": 2, "batch_rows": 1, "lr": 0.01},
+    "train": {"steps": 2, "batch_rows": 1, "lr": 0.01, "log_to": []},
     "eval": {"tasks": ["heldout_pairs", "pair_probes"], "limit": 4},
     "workers": 1,
 }
+SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
+SHAPE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}  # which stock megatron has
 
 
 def make_fixtures(folder):
     folder.mkdir(parents=True)
-    with contextlib.chdir(folder):
+    with contextlib.chdir(folder), _base_by_relative_path():
         write_synthetic_pubmed("papers", 60, words=10)
-        write_tiny_model("base", hidden_size=8, intermediate_size=8, num_hidden_layers=1, head_dim=4)
+        write_tiny_model("base", **SHAPE)
         Path("study.yaml").write_text(yaml.safe_dump(SETTINGS, sort_keys=False))
-        run_study(load_config(StudyConfig, Path("study.yaml")))
+        cm.run_study(cm.load_config(cm.StudyConfig, Path("study.yaml")))
+
+        # The stopped run leaves its batch to the default, and the LoRA run its rate.
+        [dataset] = Path("study/datasets").iterdir()
+        given = {"model": "base", "data": str(dataset), "steps": 2, "log_to": []}
+        cm.train_model(
+            cm.TrainConfig(**given, output="lora", batch_rows=1, lora={"rank": 2, "targets": ["v_proj"]})
+        )
+        stop = {STOP_FILE_VARIABLE: "study.yaml"}  # any file that exists
+        with mock.patch.dict(os.environ, stop), contextlib.suppress(cm.StoppedError):
+            cm.train_model(cm.TrainConfig(**given, output="unfinished"))
+        cm.export_model("lora", "adapter", format="adapter")
+        [run] = Path("study/runs").glob("*/")
+        cm.export_model(run, "megatron", format="megatron")
     # These name the machine that made them, and nothing needs them.
-    for tensorboard in folder.glob("study/runs/*/tensorboard"):
-        shutil.rmtree(tensorboard)
     for file in [*folder.rglob(".*.lock"), *folder.rglob(".inputs.json")]:
         file.unlink()
+
+
+def _base_by_relative_path():
+    """A run records where its base model lies, which would be a folder of this machine."""
+    begin = RunWriter.begin
+
+    def begin_elsewhere(self, *arguments):
+        self._details["base_source"] = "base"
+        begin(self, *arguments)
+
+    return mock.patch.object(RunWriter, "begin", begin_elsewhere)
 
 
 if __name__ == "__main__":

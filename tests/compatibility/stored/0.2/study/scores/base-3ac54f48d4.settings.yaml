@@ -1,0 +1,19 @@
+tasks:
+- heldout_pairs
+- pair_probes
+task_data: null
+probes: study/datasets/paper-26d5e180a2
+limit: 4
+limits:
+  paper: null
+  medhop: null
+  heldout_pairs: null
+  two_hop: null
+  pair_probes: null
+seed: 0
+fewshot: 3
+chat_template: false
+batch_size: null
+batch_tokens: null
+dtype: auto
+add_bos_token: null
