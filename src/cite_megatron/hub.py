@@ -10,15 +10,31 @@ from cite_megatron.errors import DownloadError, InputError
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """NAME@REVISION pins a model of the Hub to a commit, a tag or a branch. A path is never split."""
+    if Path(name).expanduser().exists():
+        return name, None
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
 def fetch_model(name: str, patterns: Iterable[str], revision: str | None = None) -> Path:
-    """`name` itself if it exists, or else a folder with those files of the Hub's model that match."""
+    """`name` itself if it exists, or else a folder with those files of the Hub's model that match.
+
+    That folder is named after its commit. `revision` wins over one in `name`.
+    """
     if (path := Path(name).expanduser()).exists():
         return path
     import huggingface_hub
 
+    repository, pinned = split_revision(name)
     advice = "check the name, and for a gated model accept its licence and run `hf auth login`"
     with hub_errors(f"{name}: not a folder, nor a model that the Hugging Face Hub gives", advice, name):
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision or pinned, allow_patterns=list(patterns)
+            )
+        )
 
 
 @contextmanager

@@ -3,13 +3,11 @@
 The rows are a function of the seed and the step alone, so a resumed run needs no saved position.
 """
 
-import bisect
 import functools
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -22,6 +20,7 @@ from cite_megatron.errors import InputError
 from cite_megatron.model.batch import Row
 from cite_megatron.train.blend import within_vocabulary
 from cite_megatron.train.config import TrainSettings
+from cite_megatron.train.length import blend_shares, rows_left, run_rows, run_steps
 
 Item = TypeVar("Item")
 
@@ -118,22 +117,11 @@ class RowStream:
     """The arm's rows, shuffled anew for each epoch, with general text spread evenly among them."""
 
     def __init__(self, arm: Rows, general: Sequence[Rows], settings: TrainSettings) -> None:
-        self._sources, self._batch_rows = [*general, arm], settings.batch_rows
-        # Each source takes its share of the places that those before it have left.
-        self._shares, left = [], Fraction(1)
-        for source in settings.blend:
-            weight = Fraction(str(source.weight))
-            self._shares.append(weight / left)
-            left -= weight
+        self._sources, self._batch_rows = [*general, arm], settings.step_rows
+        self._shares = blend_shares(settings)
         self._order = functools.lru_cache(2 * len(self._sources))(functools.partial(_shuffled, settings.seed))
-        if settings.steps is None:
-            wanted = max(1, round(settings.epochs * len(arm)))
-            places = range(math.ceil(wanted / left) + 1)
-            self.rows = bisect.bisect_left(places, wanted, key=self._arm_rows_before)
-        else:
-            self.rows = settings.steps * settings.batch_rows
-        self.steps = math.ceil(self.rows / settings.batch_rows)
-        self.epochs = self._arm_rows_before(self.rows) / len(arm)
+        self.rows, self.steps = run_rows(settings, len(arm)), run_steps(settings, len(arm))
+        self.epochs = rows_left(self._shares, self.rows) / len(arm)
 
     def batch(self, step: int) -> list[Row]:
         """Steps count from 1. The last batch of a run that is given in epochs may be short."""
@@ -142,10 +130,7 @@ class RowStream:
 
     def unreached(self, source: int) -> np.ndarray:
         """The numbers of the rows of a general source that the run ends before, those furthest off first."""
-        places = self.rows
-        for share in self._shares[:source]:
-            places -= math.floor(places * share)
-        taken = math.floor(places * self._shares[source])
+        taken = math.floor(rows_left(self._shares[:source], self.rows) * self._shares[source])
         return self._order(len(self._shares) - source, 0, len(self._sources[source]))[taken:][::-1]
 
     def _row(self, place: int) -> Row:
@@ -159,11 +144,6 @@ class RowStream:
         rows = self._sources[source]
         epoch, number = divmod(place, len(rows))
         return rows[int(self._order(len(self._shares) - source, epoch, len(rows))[number])]
-
-    def _arm_rows_before(self, place: int) -> int:
-        for share in self._shares:
-            place -= math.floor(place * share)
-        return place
 
 
 def prefetched(make: Callable[[int], Item], steps: range, device: torch.device) -> Iterator[Item]:

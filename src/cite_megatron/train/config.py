@@ -1,13 +1,16 @@
 """The settings of a training run. docs/training.md explains each key."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from cite_megatron.dataset.arms import AWARE
 from cite_megatron.errors import SettingsError
 from cite_megatron.settings import Count, NotNegative, Positive, PositiveCount, Range, Settings, Share
 
 _Beta = Annotated[float, Range(0, below=1)]
+
+FULL_BATCH_ROWS = 256  # a million tokens, in rows of 4,096
+LORA_LR = 2e-4
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class TrainSettings(Settings):
 
     A new setting decides the result unless `run_provenance` lists it as operational.
     """
+
+    FULL_LR: ClassVar[float] = 2e-5  # the default rate where all weights are trained
 
     seed: Annotated[int, Range(0, 2**64 - 1)] = 0
     steps: Count | None = None
@@ -96,6 +101,15 @@ class TrainSettings(Settings):
             raise SettingsError(
                 "blend: a weight is a share of all rows; each must be above 0, and their sum below 1"
             )
+
+    @property
+    def step_rows(self) -> int:
+        """`batch_rows`, or the default for a large dataset. `length.resolved` fits it to a given one."""
+        return self.batch_rows or FULL_BATCH_ROWS
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr or (LORA_LR if self.lora.rank else self.FULL_LR)
 
 
 @dataclass(frozen=True, kw_only=True)
