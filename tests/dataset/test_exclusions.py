@@ -7,6 +7,7 @@ import pytest
 
 from cite_megatron.dataset.pairs import exclusions
 from cite_megatron.dataset.pairs.exclusions import read_exclusions
+from cite_megatron.dataset.pairs.pubmedqa import PMIDS
 from cite_megatron.errors import CiteMegatronError
 from tests.dataset import made, oracles
 
@@ -79,6 +80,7 @@ def test_excluded_papers_are_nowhere_and_are_counted(build, papers, tmp_path):
     assert held.union(*used) == set(papers) - {*listed, *asked}
     assert json.loads((folder / "manifest.json").read_text())["excluded"] == {
         "files": [
+            {"name": "PubMedQA", "format": "pubmedqa", "ids": 1000, "papers": 0},
             {"name": "ids.txt", "format": "ids", "ids": 101, "papers": 100},
             {"name": "ori_pqal.json", "format": "pubmedqa", "ids": 70, "papers": 70},
         ],
@@ -104,6 +106,28 @@ def test_pubmedqa_s_own_files(build, real_data, tmp_path, name, count):
     file = real_data / "benchmarks" / "pubmedqa" / name
     ids = list(json.loads(gzip.decompress(file.read_bytes()) if name.endswith(".gz") else file.read_bytes()))
     papers = {id: {"abstract": "Some text.", "references": ["1"]} for id in [*ids, "1", "2", "3"]}
-    folder = build(made.write_corpus(tmp_path / "papers", papers), pairs=2, exclude=str(file))
+    corpus = made.write_corpus(tmp_path / "papers", papers)
+    folder = build(corpus, pairs=2, exclude=str(file), keep_pubmedqa=True)
     assert oracles.papers_in(folder, "aware") <= {"1", "2", "3"}
     assert len(oracles.read_table(folder, "excluded")) == count
+
+
+def test_the_shipped_pmids_are_pubmedqa_s(real_data):
+    with gzip.open(real_data / "benchmarks" / "pubmedqa" / "ori_pqal.json.gz") as file:
+        assert sorted(PMIDS) == sorted(json.load(file))
+
+
+@pytest.mark.quick
+def test_pubmedqa_s_papers_are_left_out_unless_kept(build, tmp_path):
+    asked = {PMIDS[0]: {}, "10.1000/x": {"pmid": PMIDS[1]}, "7": {"pmid": f"PMID: {PMIDS[2]}"}}
+    others = {PMIDS[3]: {"pmid": "55"}, "1": {}, "2": {}}  # the first is a table's own number
+    papers = {id: {"abstract": "Text.", "references": ["1"], **ids} for id, ids in (asked | others).items()}
+    corpus = made.write_corpus(tmp_path / "papers", papers)
+    settings = {"pairs": 10, "repeats": True, "heldout_pairs": 0}
+    left, kept = build(corpus, **settings), build(corpus, keep_pubmedqa=True, **settings)
+    assert oracles.papers_in(left, "aware") == set(others)
+    assert oracles.papers_in(kept, "aware") == set(papers)
+    assert [json.loads((folder / "manifest.json").read_text())["excluded"] for folder in (left, kept)] == [
+        {"files": [{"name": "PubMedQA", "format": "pubmedqa", "ids": 1000, "papers": 3}], "papers": 3},
+        {"files": [], "papers": 0},
+    ]

@@ -19,7 +19,6 @@ def key(corpus="c", tokenizer_fingerprint="t", **settings):
 @pytest.mark.parametrize(
     ("settings", "changes"),
     [
-        ({"heldout_matched": True}, False),
         ({"matching": {"searches": 9}}, False),
         ({"pairs": "0.4k", "seed": 0}, False),
         ({"seed": 1}, True),

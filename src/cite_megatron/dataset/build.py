@@ -60,7 +60,7 @@ def build_dataset(
     with staged(Path(output), "dataset") as folder, loading_tokenizer(config.tokenizer, cache) as loading:
         corpus = open_corpus(inputs, cache, workers, scheduler)
         sources = Sources(corpus, config.applied_template)
-        excluded, exclusions = find_excluded(corpus, config.exclude)
+        excluded, exclusions = find_excluded(corpus, config.exclude, config.keep_pubmedqa)
         usable = filter_papers(corpus, config, threads)
         filtered = corpus.papers - int(np.count_nonzero(usable))
         usable[excluded] = False
@@ -87,7 +87,7 @@ def build_dataset(
             heldout = write_heldout(writer, texts, composed.heldout, plan.heldout_papers)
         if len(excluded):
             writer.write_table("excluded", pa.table({"id": sources.ids(excluded)}))
-        settings = {**config.recorded(), "exclude": [file["name"] for file in exclusions["files"]]}
+        settings = {**config.recorded(), "exclude": [Path(file).name for file in config.exclude]}
         body = {
             "corpus": {"fingerprint": corpus.fingerprint, "papers": corpus.papers, "edges": corpus.edges},
             "settings": settings,

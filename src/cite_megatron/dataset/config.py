@@ -1,6 +1,7 @@
 """The settings of `build`. docs/dataset.md explains each."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Annotated, Any, Literal
@@ -8,7 +9,7 @@ from typing import Annotated, Any, Literal
 from cite_megatron.dataset.arms import ARMS, AWARE, UNAWARE, Arm, Group
 from cite_megatron.dataset.template import PLACES, Form, Template, without_defaults
 from cite_megatron.errors import SettingsError
-from cite_megatron.settings import OneOf, Range, Settings, Share, checked, to_dict
+from cite_megatron.settings import OneOf, Range, Settings, Share, checked, from_dict, to_dict
 
 Negatives = Literal["uniform", "matched"]
 
@@ -65,8 +66,8 @@ class BuildConfig(Settings):
     repeats: bool = False
     heldout_pairs: Annotated[int, Range(0, 10**6)] = 1000
     heldout_from_year: Annotated[int | None, Range(1, 9999)] = None
-    heldout_matched: bool = False  # has no effect: the probes match any dataset's held-out papers
     exclude: tuple[str, ...] = ()
+    keep_pubmedqa: bool = False
     papers: PaperFilter = field(default_factory=PaperFilter)
     template: Template = field(default_factory=Template)
     matching: MatchConfig = field(default_factory=MatchConfig)
@@ -95,6 +96,13 @@ class BuildConfig(Settings):
             raise SettingsError(
                 "chains have no matched pairs, topical arm or passage form; set papers_per_sample=2"
             )
+
+    @classmethod
+    def of_manifest(cls, manifest: Mapping[str, Any]) -> "BuildConfig":
+        """The settings that a stored dataset was built with. `exclude` has only its files' names."""
+        values = {"keep_pubmedqa": True, **manifest["settings"]}  # format 1 left out only what it was told to
+        values.pop("heldout_matched", None)  # which it records too, and which never had an effect
+        return from_dict(cls, values)
 
     @property
     def applied_template(self) -> Template:

@@ -7,7 +7,7 @@ from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.provenance import Provenance, library_versions
 
 # Rises when a change to the code gives other pairs, tokens or rows for the same settings.
-BUILD_VERSION = 1
+BUILD_VERSION = 2
 
 
 def build_provenance(config: BuildConfig, corpus_fingerprint: str, tokenizer_fingerprint: str) -> Provenance:
@@ -16,7 +16,7 @@ def build_provenance(config: BuildConfig, corpus_fingerprint: str, tokenizer_fin
     It opens no corpus, so `corpus_fingerprint` may be any digest of what decides the corpus.
     """
     settings = {**config.recorded(), "template": config.applied_template.recorded()}
-    idle = ["tokenizer", "exclude", "heldout_matched", *([] if config.matches else ["matching"])]
+    idle = ["tokenizer", "exclude", *([] if config.matches else ["matching"])]
     return Provenance(
         settings={name: value for name, value in settings.items() if name not in idle},
         inputs={

@@ -24,7 +24,6 @@ from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.exactness import spread
 from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.progress import progress
-from cite_megatron.settings import from_dict
 from cite_megatron.workers import worker_count
 
 _CHUNK_SAMPLES = 4096
@@ -90,7 +89,7 @@ def verify_dataset(
 def _check_against(
     dataset: Dataset, sources: Sources, parts: list[tuple[str, bool]], samples: int | None
 ) -> Iterator[str]:
-    config = from_dict(BuildConfig, dataset.manifest["settings"])
+    config = BuildConfig.of_manifest(dataset.manifest)
     corpus = sources.corpus
     usable = filter_papers(corpus, config, worker_count(None))
     if "excluded.parquet" in dataset.manifest["files"]:

@@ -1,4 +1,4 @@
-"""Reads the files of `--exclude`, and finds the papers that they name."""
+"""Finds the papers that a build leaves out: PubMedQA's, and those that the files of `--exclude` name."""
 
 import json
 import re
@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cite_megatron.corpus.ids import OTHER_KIND, SpoiltId, clean_ids, id_keys, kinds_of, spelled_as
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.corpus.streams import Stream, open_streams
+from cite_megatron.dataset.pairs.pubmedqa import PMIDS
 from cite_megatron.errors import InputError
 from cite_megatron.progress import log
 from cite_megatron.tables import Table, is_text
@@ -31,10 +33,15 @@ _OTHER_COLUMNS = {
 _PREFIX = re.compile(r"(pmid|doi):?", re.IGNORECASE)  # a space after it makes it a cell of its own
 
 
-def find_excluded(corpus: Corpus, files: tuple[str, ...]) -> tuple[np.ndarray, dict[str, Any]]:
-    """The nodes that the files name, and the manifest's account of them."""
+def find_excluded(
+    corpus: Corpus, files: tuple[str, ...], keep_pubmedqa: bool
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """The nodes to leave out, and the manifest's account of them."""
     nodes = np.empty(0, np.int64)
-    accounts = []
+    accounts: list[dict[str, Any]] = []
+    if not keep_pubmedqa:
+        nodes = _with_pmids(corpus, PMIDS)
+        accounts.append({"name": "PubMedQA", "format": "pubmedqa", "ids": len(PMIDS), "papers": len(nodes)})
     for file in (Path(name).expanduser() for name in files):
         kind, ids = read_exclusions(file)
         resolved = corpus.resolve(ids)
@@ -53,6 +60,17 @@ def find_excluded(corpus: Corpus, files: tuple[str, ...]) -> tuple[np.ndarray, d
         nodes = np.union1d(nodes, found)
         accounts.append({"name": file.name, "format": kind, "ids": len(ids), "papers": len(found)})
     return nodes, {"files": accounts, "papers": len(nodes)}
+
+
+def _with_pmids(corpus: Corpus, pmids: tuple[str, ...]) -> np.ndarray:
+    """A paper that gives its PMID apart from its id has a number of its own, which may be another's PMID."""
+    claiming = corpus.resolve(pmids).papers
+    if not len(claiming):
+        return claiming
+    apart = corpus.ids_of_kind("pmid")
+    listed = apart["node"].filter(pc.is_in(apart["id"], pa.array(pmids))).to_numpy()
+    own = np.isin(corpus.take(claiming, ["id"])["id"].to_pylist(), pmids)
+    return claiming[np.isin(claiming, listed) | (own & ~np.isin(claiming, apart["node"].to_numpy()))]
 
 
 def read_exclusions(file: Path) -> tuple[str, list[str]]:
