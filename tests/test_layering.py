@@ -20,6 +20,7 @@ LAYERS = [
     {"cache", "tables"},
     {"corpus", "model"},
     {"dataset"},
+    {"reading"},
     {"train"},
     {"evaluate"},
     {"finetune", "report"},
