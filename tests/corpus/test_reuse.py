@@ -7,7 +7,7 @@ import pytest
 
 from cite_megatron.corpus import batches, origin, reuse
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.reuse import cached_corpus, current_corpus
+from cite_megatron.corpus.reuse import cached_corpus, current_corpus, stored_corpus
 from cite_megatron.errors import DamagedError, InputError
 from tests.compatibility.make_fixtures import STORED
 from tests.corpus.made_files import article, lines, pubmed, work, write
@@ -21,11 +21,11 @@ def table(tmp_path):
     return write(tmp_path / "papers.csv", TABLE)
 
 
-@pytest.fixture
-def released(tmp_path):
-    """A corpus that release 0.1 wrote, and its input."""
-    papers = shutil.copytree(STORED / "0.1/papers", tmp_path / "papers")
-    return shutil.copytree(STORED / "0.1/study/corpus", tmp_path / "corpus"), papers
+@pytest.fixture(params=["0.1", "0.2"])
+def released(request, tmp_path):
+    """A corpus that a release wrote, and its input."""
+    papers = shutil.copytree(STORED / request.param / "papers", tmp_path / "papers")
+    return shutil.copytree(STORED / request.param / "study/corpus", tmp_path / "corpus"), papers
 
 
 @pytest.mark.quick
@@ -103,21 +103,22 @@ def test_a_valid_corpus_is_not_made_again(table, tmp_path, monkeypatch):
     assert renamed.take([0], ["id"]).to_pylist() == [{"id": "10.1/a"}]
 
 
-@pytest.mark.parametrize("reads_the_same", [True, False])
-def test_a_new_reader_replaces_a_studys_corpus_only_if_it_must(table, tmp_path, monkeypatch, reads_the_same):
+def test_a_new_reader_makes_the_current_corpus_again_and_leaves_the_stored_one(table, tmp_path, monkeypatch):
+    folder = tmp_path / "corpus"
     with monkeypatch.context() as earlier:
         earlier.setattr(origin, "READER_VERSION", 0)
-        earlier.setattr(batches, "plain_text", str if reads_the_same else str.upper)
-        current_corpus(table, tmp_path / "corpus")
-    before = contents(tmp_path / "corpus")
-    assert current_corpus(table, tmp_path / "corpus").take([0], ["text"])["text"][0].as_py() == "It is safe."
-    assert (contents(tmp_path / "corpus") == before) == reads_the_same
+        earlier.setattr(batches, "plain_text", str.upper)
+        current_corpus(table, folder)
+    assert stored_corpus(table, folder).take([0], ["text"])["text"][0].as_py() == "IT IS SAFE."
+    assert stored_corpus(table, folder, columns={"id": "doi"}) is None
+    assert current_corpus(table, folder).take([0], ["text"])["text"][0].as_py() == "It is safe."
+    assert stored_corpus(write(table, TABLE + "3,Third.,,\n"), folder) is None
 
 
 def test_a_released_corpus_is_kept_and_reading_it_again_changes_no_paper_or_edge(released):
     folder, papers = released
     before, stored = contents(folder), Stored(folder)
-    current_corpus(papers, folder)
+    assert stored_corpus(papers, folder).papers == len(stored.papers)
     assert contents(folder) == before
     ingest(papers, folder)
     assert list(Stored(folder).papers.items()) == list(stored.papers.items())

@@ -85,11 +85,11 @@ def given_inputs(
     papers: Paths,
     citations: Paths,
     output: Path,
-    columns: Mapping[str, str] | None,
-    skip_bad: bool,
-    keep_retracted: bool,
+    columns: Mapping[str, str] | None = None,
+    skip_bad: bool = False,
+    keep_retracted: bool = False,
 ) -> list[Input]:
-    columns = dict(sorted(checked("columns", columns, Columns).items()))
+    columns = dict(sorted(checked("columns", columns or {}, Columns).items()))
     if unnamed := [field for field, name in columns.items() if not name.strip()]:
         raise SettingsError(f"columns.{unnamed[0]} is empty; give the name of a column")
     skip_bad = checked("skip_bad", skip_bad, bool)

@@ -76,7 +76,7 @@ class Corpus:
         ]
         self.offsets: NDArray[np.int64] = _map(path / OFFSETS, np.int64, self.papers + 1)
         self.targets: NDArray[np.uint32] = _map(path / TARGETS, np.uint32, self.edges)
-        self._keys: NDArray[np.uint64] = _map(path / KEYS, np.uint64, self.papers)
+        self.keys: NDArray[np.uint64] = _map(path / KEYS, np.uint64, self.papers)
 
     @classmethod
     def open(cls, path: str | Path) -> "Corpus":
@@ -118,6 +118,21 @@ class Corpus:
                     found[row["kind"]] = list(dict.fromkeys([*found.get(row["kind"], ()), row["id"]]))
         return found
 
+    def with_pmids(self, pmids: Sequence[str]) -> NDArray[np.int64]:
+        """The papers that claim any of these as a PMID, in order. A table's own number is not one."""
+        asked = IdIndex(id_keys(clean_ids(pmids)))
+        listed = np.flatnonzero(asked.find(self.keys) != ABSENT)
+        for start, end in self.manifest.get("own_numbers", ()):
+            listed = listed[(listed < start) | (listed >= end)]
+        claiming = []
+        for file in self._id_files(only=self.manifest.get("pmid_files")):
+            table = file.read(["node", "key", "kind"])
+            table = table.filter(pc.equal(table["kind"], "pmid"))
+            nodes = table["node"].to_numpy()
+            listed = listed[~np.isin(listed, nodes)]  # a paper that gives its PMID apart from its id
+            claiming.append(nodes[asked.find(table["key"].to_numpy()) != ABSENT])
+        return np.unique(np.concatenate([listed, *claiming]))
+
     def ids_of_kind(self, kind: str) -> pa.Table:
         """The `node` and `id` of the other ids of one kind."""
         tables = [pa.schema({"node": pa.uint32(), "id": pa.string()}).empty_table()]
@@ -126,16 +141,28 @@ class Corpus:
             tables.append(table.filter(pc.equal(table["kind"], kind)).drop_columns("kind"))
         return pa.concat_tables(tables)
 
+    def id_keys(self, nodes: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+        """The keys of all the ids that these papers claim, and before them the node of each."""
+        wanted = np.zeros(self.papers, bool)
+        wanted[nodes] = True
+        owners, keys = [nodes], [self.keys[nodes]]
+        for stored, claimants, _ in itertools.islice(self._claims(), 1, None):
+            kept = wanted[claimants]
+            owners.append(claimants[kept])
+            keys.append(stored[kept])
+        return np.concatenate(owners), np.concatenate(keys)
+
     def _claims(self) -> Iterator[list[Any]]:
         """Keys, the node of each, and whether it links there. The papers' own keys need neither."""
-        yield [self._keys, None, None]
+        yield [self.keys, None, None]
         for file in self._id_files():
             table = file.read(["key", "node", "links"])
             yield [table[name].to_numpy() for name in ("key", "node", "links")]
 
-    def _id_files(self) -> Iterator[pq.ParquetFile]:
+    def _id_files(self, only: Sequence[str] | None = None) -> Iterator[pq.ParquetFile]:
         for file in self.manifest.get("id_files", ()):
-            yield files.open_checked(self.path / file["file"], file["checksum"])
+            if only is None or file["file"] in only:
+                yield files.open_checked(self.path / file["file"], file["checksum"])
 
     def take(self, nodes: ArrayLike, columns: Sequence[str]) -> pa.Table:
         """These papers' rows, in the order asked."""
@@ -153,7 +180,7 @@ class Corpus:
             if len(wanted):
                 table = shard.take(wanted - shard.first_node, list(dict.fromkeys(["id", *columns])))
                 # Sound pages of the wrong file would pass their checksums.
-                if not np.array_equal(id_keys(table["id"].combine_chunks()), self._keys[wanted]):
+                if not np.array_equal(id_keys(table["id"].combine_chunks()), self.keys[wanted]):
                     raise files.damaged(shard.path)
                 tables.append(table.select(list(columns)))
         whole = pa.concat_tables(tables)

@@ -42,14 +42,30 @@ def copy_indexed(path: Path, papers: int, rows: NDArray[np.int64], columns: Sequ
     """None if the file or a column has no index. Raises ValueError if a text is damaged."""
     if not set(columns) <= set(INDEXED):
         return None
+    file, index = _mapped(path, papers)
+    if index is None:
+        return None
+    return pa.table({name: _copied(file, index[INDEXED.index(name)].take(rows)) for name in columns})
+
+
+def abstract_keys(path: Path, papers: int, rows: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Each abstract's size and checksum as one number, with no text read. 0 if the file has no index."""
+    _, index = _mapped(path, papers)
+    if index is None:
+        return np.zeros(len(rows), np.uint64)
+    entries = index[INDEXED.index("text")].take(rows)
+    return entries["size"].astype(np.uint64) << 32 | entries["checksum"]
+
+
+def _mapped(path: Path, papers: int) -> tuple[NDArray[np.uint8], NDArray[Any] | None]:
+    """The file, and its index if it has one."""
     with pa.memory_map(str(path)) as mapped:
         file = np.frombuffer(mapped.read_buffer(), np.uint8)
     end = _footer_start(file) - len(_MARK)
     if file[end : end + len(_MARK)].tobytes() != _MARK:
-        return None
+        return file, None
     count = len(INDEXED) * papers
-    index = np.frombuffer(file, ENTRY, count, end - count * ENTRY.itemsize).reshape(len(INDEXED), papers)
-    return pa.table({name: _copied(file, index[INDEXED.index(name)].take(rows)) for name in columns})
+    return file, np.frombuffer(file, ENTRY, count, end - count * ENTRY.itemsize).reshape(len(INDEXED), papers)
 
 
 def _copied(file: NDArray[np.uint8], entries: NDArray[Any]) -> pa.Array:
