@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cite_megatron.errors import CiteMegatronError
 from cite_megatron.results import locked, read_manifest
-from cite_megatron.train import export
+from cite_megatron.train import hf_export
 from cite_megatron.train.export import export_model
 from cite_megatron.train.loop import train_model
 from tests.train import work
@@ -62,7 +62,7 @@ def test_all_but_the_values_is_the_sources(source, run, tmp_path):
 
 def test_shards_load_as_one_file_does(run, tmp_path, monkeypatch):
     whole = stored_tensors(export_model(run, tmp_path / "model"))
-    monkeypatch.setattr(export, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(hf_export, "SHARD_BYTES", 20_000)
     output = export_model(run, tmp_path / "model")
     assert len(list(output.glob("model-*.safetensors"))) >= 3 and not (output / "model.safetensors").exists()
     loaded = AutoModelForCausalLM.from_pretrained(output).state_dict()
@@ -117,7 +117,7 @@ def test_kills_and_a_full_disk_leave_no_half_model(run, ranks, tmp_path):
         (outcome,) = ranks.attempt(1, work.killed_at_file_event, export_model, [run, output], output, moment)
         assert outcome.exit_code == -signal.SIGKILL
         if (output / "manifest.json").exists():
-            assert all((output / name).read_bytes() == content for name, content in expected.items())
+            assert all((output / name).read_bytes() == expected[name] for name in expected if name[0] != ".")
         assert contents(export_model(run, output)) == expected
 
 

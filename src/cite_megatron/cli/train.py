@@ -14,13 +14,17 @@ commands = typer.Typer()
 def train(
     settings: list[str] = typer.Argument(None, metavar="[KEY=VALUE]...", help="Any key of docs/training.md."),
     config: Path = typer.Option(None, metavar="FILE", help="Settings as YAML; flags and KEY=VALUE win."),
-    model: str = typer.Option(None, metavar="NAME|DIR", help="The Hugging Face model or run to start from."),
+    model: str = typer.Option(
+        None, metavar="NAME|DIR", help="The Hugging Face model (NAME@REVISION pins it) or run to start from."
+    ),
     data: Path = typer.Option(None, metavar="DATASET", help="A folder that `build` wrote."),
     arm: str = typer.Option(None, help="Which arm of the dataset.  [default: aware]"),
     output: Path = typer.Option(None, "--output", "-o", metavar="RUN", help="The run's folder; it resumes."),
     steps: int = typer.Option(None, help="[default: one epoch]"),
-    batch_rows: int = typer.Option(None, help="Rows in a step, over all processes.  [default: 256]"),
-    lr: float = typer.Option(None, help="The peak learning rate.  [default: 2e-5]"),
+    batch_rows: int = typer.Option(
+        None, help="Rows in a step, over all processes.  [default: 256, or fewer on a small dataset]"
+    ),
+    lr: float = typer.Option(None, help="The peak learning rate.  [default: 2e-5; with LoRA 2e-4]"),
     seed: int = typer.Option(None, help="Decides the order of the rows.  [default: 0]"),
     precision: str = typer.Option(None, help="fp32, bf16 or fp8.  [default: bf16 on a GPU, else fp32]"),
     save_every: int = typer.Option(None, help="Steps between checkpoints.  [default: 100]"),
@@ -61,7 +65,11 @@ def train(
         from cite_megatron.train.planner import plan_run
 
         # A plan writes nothing, so it needs no output folder.
-        print(plan_run(load_config(TrainConfig, config, settings or (), {**flags, "output": ""}), gpus))
+        print(
+            plan_run(
+                load_config(TrainConfig, config, settings or (), {**flags, "output": output or ""}), gpus
+            )
+        )
 
 
 @commands.command()
@@ -76,6 +84,11 @@ def export(
     base: str = typer.Option(
         None, metavar="NAME|DIR", help="The run's base model, if it is needed and has moved."
     ),
+    dtype: str = typer.Option(
+        None,
+        help="float32, bfloat16, float16, or base for the base model's.  "
+        "[default: base, unless rounding would lose part of the training]",
+    ),
 ) -> None:
     """Write a run's model for Hugging Face or Megatron, or a dataset's samples for another trainer."""
     from cite_megatron.results import MANIFEST, read_manifest
@@ -84,15 +97,19 @@ def export(
     if (run / MANIFEST).is_file() and read_manifest(run)["kind"] == "dataset":
         from cite_megatron.dataset.export import export_dataset
 
-        if step is not None or adapter or base:
-            raise SettingsError(f"{run}: is a dataset, and --step, --adapter and --base are for a run")
+        if step is not None or adapter or base or dtype:
+            raise SettingsError(
+                f"{run}: is a dataset, and --step, --adapter, --base and --dtype are for a run"
+            )
         print(export_dataset(run, output, format=chosen or "jsonl"))
         return
     from cite_megatron.train.export import export_model
 
     if adapter and chosen not in (None, "adapter"):
         raise SettingsError("--adapter is a format of its own; leave out --format")
-    print(export_model(run, output, step=step, format="adapter" if adapter else chosen or "hf", base=base))
+    chosen = "adapter" if adapter else chosen or "hf"
+    stored_type: Any = (dtype or "auto").lower()
+    print(export_model(run, output, step=step, format=chosen, base=base, dtype=stored_type))
 
 
 @commands.command()

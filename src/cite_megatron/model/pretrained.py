@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
-from cite_megatron.checksums import fingerprint, sampled_digest
+from cite_megatron.checksums import digest, fingerprint
 from cite_megatron.errors import InputError
-from cite_megatron.hub import fetch_model
+from cite_megatron.hub import fetch_model, split_revision
 from cite_megatron.model.architecture import Architecture, read_architecture
 from cite_megatron.model.mapping import EMBEDDING, HEAD, Block, tensor_shapes
 
@@ -21,16 +21,17 @@ if TYPE_CHECKING:
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
-# What goes with the weights into an export, byte for byte.
+# All the names under which transformers looks for a vocabulary, and SentencePiece's and tiktoken's kin.
+VOCABULARY_FILES = ("*tokenizer*", "*tekken*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "*.spm")
+# What goes with the weights into an export.
 COMPANION_FILES = (
     "config.json",
     "generation_config.json",
-    "tokenizer*",
+    *VOCABULARY_FILES,
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
     "*processor_config.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
@@ -63,16 +64,33 @@ class Pretrained:
     def open(cls, name: str) -> "Pretrained":
         """Fetches and checks all but the weights, so that an unfit model is refused before they come."""
         with disable_progress_bars():
-            folder = fetch_model(name, COMPANION_FILES)
+            folder = fetch_model(name, (*COMPANION_FILES, ADAPTER_CONFIG))
+        if (folder / ADAPTER_CONFIG).exists():
+            raise InputError(
+                f"{name}: holds a PEFT adapter ({ADAPTER_CONFIG}), which training would leave out; give the "
+                "model that PEFT's merge_and_unload() saves, or move the adapter's files away"
+            )
         if not (folder / "config.json").is_file():
             raise InputError(f"{name}: has no config.json; give a Hugging Face model's folder or name")
         return cls(
             name, folder, read_architecture(_read_object(folder / "config.json"), f"{name}/config.json")
         )
 
+    @property
+    def revision(self) -> str | None:
+        """The commit that the Hub gave. A model in a folder has none."""
+        return None if Path(self.name).expanduser().exists() else self.folder.name
+
+    @property
+    def pinned(self) -> str:
+        """A name that gives these files again, from any working folder."""
+        if self.revision:
+            return f"{split_revision(self.name)[0]}@{self.revision}"
+        return str(self.folder.resolve())
+
     def companion_files(self) -> list[Path]:
         return sorted(
-            file for pattern in COMPANION_FILES for file in self.folder.glob(pattern) if file.is_file()
+            {file for pattern in COMPANION_FILES for file in self.folder.glob(pattern) if file.is_file()}
         )
 
     def tensors(self) -> dict[str, StoredTensor]:
@@ -93,9 +111,12 @@ class Pretrained:
         self._check(stored)
         return stored
 
+    def deciding_files(self, tensors: dict[str, StoredTensor]) -> list[Path]:
+        """Those that decide what training makes of given tokens."""
+        return [self.folder / "config.json", *sorted({tensor.file for tensor in tensors.values()})]
+
     def fingerprint(self, tensors: dict[str, StoredTensor]) -> str:
-        files = [self.folder / "config.json", *sorted({tensor.file for tensor in tensors.values()})]
-        return fingerprint([sampled_digest(file) for file in files])
+        return fingerprint([digest(file) for file in self.deciding_files(tensors)])
 
     def _text_name(self, name: str) -> str:
         if not self.architecture.multimodal:

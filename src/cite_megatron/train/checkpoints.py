@@ -2,14 +2,16 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cite_megatron.checksums import checksum, fingerprint
 from cite_megatron.durable import sync
-from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.errors import DamagedError, InputError, UnsupportedError
 from cite_megatron.progress import log
 from cite_megatron.results import MANIFEST, claim, place, read_sealed, remove_own, write_sealed
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from cite_megatron.train.processes import Processes
 
 _FILE_NAMES = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|common\.pt|metadata\.json|manifest\.json")
+_PARTIAL = ".partial"
+_SHARE_THE_FOLDER = "give an output folder on a file system that all nodes share"
 
 
 @dataclass(frozen=True)
@@ -41,19 +45,23 @@ class Checkpoint:
             {name: value for name, value in self.checksums.items() if name.endswith(".distcp")}
         )
 
-    def verify(self, part: int = 0, parts: int = 1) -> None:
-        for name in sorted(self.checksums)[part::parts]:
-            file = self.folder / name
-            if not file.is_file() or checksum(file) != self.checksums[name]:
+    def verify(self, part: int = 0, parts: int = 1) -> dict[str, int]:
+        """Reads this part of the files, and returns their sizes."""
+        names = sorted(self.checksums)[part::parts]
+        for file in (self.folder / name for name in names):
+            if not file.is_file() or checksum(file) != self.checksums[file.name]:
                 raise DamagedError(f"{file}: missing or damaged")
+        return {name: (self.folder / name).stat().st_size for name in names}
 
 
 class Checkpoints:
-    """Whatever changes a file runs on rank 0, which holds the run's lock."""
+    """Whatever changes a file runs on rank 0, which holds the run's lock.
 
-    def __init__(self, run: Path) -> None:
-        self._run, self._root = run, run / "checkpoints"
-        self._partial = self._root / ".partial"
+    The checkpoints of the `finished` steps are finished models, which no pruning counts or removes.
+    """
+
+    def __init__(self, run: Path, finished: Collection[int] = ()) -> None:
+        self._run, self._root, self._finished = run, run / "checkpoints", finished
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08d}"
@@ -63,19 +71,24 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d{8,})", entry.name) for entry in self._root.glob("step-*"))
         return sorted(int(name[1]) for name in names if name and any(_files(self._root / name[0])))
 
+    def was_set_aside(self, step: int) -> bool:
+        return self._root.joinpath(f"damaged-{self.folder(step).name}").exists()
+
+    def replaceable(self) -> list[int]:
+        return [step for step in self.steps() if step not in self._finished]
+
     def sizes(self) -> list[int]:
-        """In bytes, oldest first."""
-        return [sum(file.stat().st_size for file in _files(self.folder(step))) for step in self.steps()]
+        """Of the replaceable ones, in bytes, oldest first."""
+        return [sum(file.stat().st_size for file in _files(self.folder(s))) for s in self.replaceable()]
 
     def files(self) -> list[Path]:
-        """Those of all checkpoints and of one that was cut short, going by their names."""
-        return [
-            file for folder in (self._partial, *map(self.folder, self.steps())) for file in _files(folder)
-        ]
+        """Those of all checkpoints and of any that was cut short, going by their names."""
+        folders = *self._partials(), *map(self.folder, self.steps())
+        return [file for folder in folders for file in _files(folder)]
 
     def newest_whole(self, processes: "Processes") -> Checkpoint | None:
         """The ranks share the reading. A damaged checkpoint is set aside, and the one before it is tried."""
-        processes.first(self._clear_partial)
+        processes.first(self._clear_partials)
         for step in reversed(processes.first(self.steps)):
             if checkpoint := self._whole_or_set_aside(self.folder(step), processes):
                 return checkpoint
@@ -90,32 +103,41 @@ class Checkpoints:
         processes: "Processes",
     ) -> Checkpoint:
         """Every rank calls `write`, which makes files of these `names` and returns their checksums."""
-        processes.first(lambda: self._open_partial(names))
+        partial = processes.first(lambda: self._open_partial(step, names))
         try:
-            checkpoint = Checkpoint(self.folder(step), step, tokens, write(self._partial))
-            processes.first(lambda: self._place(checkpoint))
+            written = Checkpoint(partial, step, tokens, write(partial))
+            _see_whole(written, processes)
+            return processes.first(lambda: self._place(written))
         finally:
             if processes.rank == 0:
-                remove_own(self._run, self._partial)
-        return checkpoint
+                self._remove_partial(partial)
 
     def prune(self, keep: int) -> None:
-        steps = self.steps()
+        steps = self.replaceable()
         for step in steps[: max(len(steps) - keep, 0)]:
             remove_own(self._run, self.folder(step))
 
-    def _clear_partial(self) -> None:
-        if any(_files(self._partial)):
-            log.warning("%s: a save was cut short; the checkpoint before it is used", self._root)
-        remove_own(self._run, self._partial)
-        for file in self._partial.glob("*"):
-            raise InputError(f"{file}: is not a file of cite-megatron's, which saves there; move it away")
+    def _partials(self) -> list[Path]:
+        return sorted(self._root.glob(f"{_PARTIAL}*/"))
+
+    def _clear_partials(self) -> None:
+        for partial in self._partials():
+            if any(_files(partial)):
+                log.warning("%s: a save was cut short; the checkpoint before it is used", self._root)
+            self._remove_partial(partial)
+
+    def _remove_partial(self, partial: Path) -> None:
+        remove_own(self._run, partial)
+        with suppress(OSError):  # it is gone, or holds a file of the user's
+            partial.rmdir()
 
     def _whole_or_set_aside(self, folder: Path, processes: "Processes") -> Checkpoint | None:
         try:
             checkpoint = processes.first(lambda: Checkpoint.open(folder))
             processes.each(lambda: checkpoint.verify(processes.rank, processes.count))
         except DamagedError as error:
+            if processes.count > 1 and processes.first(lambda: _is_whole(folder)):
+                raise UnsupportedError(f"{error} on another node only; {_SHARE_THE_FOLDER}") from None
             aside = processes.first(lambda: self._set_aside(folder))
             log.warning("%s; it is set aside as %s, and the checkpoint before it is used", error, aside.name)
             return None
@@ -129,16 +151,47 @@ class Checkpoints:
         remove_own(self._run, folder)
         return aside
 
-    def _open_partial(self, names: list[str]) -> None:
-        claim(self._run, *(self._partial / name for name in (*names, MANIFEST, f".{MANIFEST}.partial")))
-        self._partial.mkdir(parents=True, exist_ok=True)
+    def _open_partial(self, step: int, names: list[str]) -> Path:
+        # An NFS client trusts a name that it has looked up for a minute. On another node, a name that was
+        # used before may still lead to that save's folder, which has become a checkpoint since.
+        partial = self._root / f"{_PARTIAL}-{step}-{uuid.uuid4().hex[:12]}"
+        claim(self._run, *(partial / name for name in (*names, MANIFEST, f".{MANIFEST}.partial")))
+        partial.mkdir(parents=True)
+        return partial
 
-    def _place(self, checkpoint: Checkpoint) -> None:
-        body = {"step": checkpoint.step, "tokens": checkpoint.tokens, "checksums": checkpoint.checksums}
-        write_sealed(self._partial, "checkpoint", body)
-        sync(self._partial)
-        place(self._run, self._partial, checkpoint.folder)
+    def _place(self, written: Checkpoint) -> Checkpoint:
+        body = {"step": written.step, "tokens": written.tokens, "checksums": written.checksums}
+        write_sealed(written.folder, "checkpoint", body)
+        sync(written.folder)
+        placed = replace(written, folder=self.folder(written.step))
+        place(self._run, written.folder, placed.folder)
         sync(self._root)  # the new name must be on disk before an older checkpoint goes
+        return placed
+
+
+def _see_whole(written: Checkpoint, processes: "Processes") -> None:
+    """The ranks share the reading back. Rank 0, which will place the folder, must see what they saw."""
+
+    def compare(sizes: dict[str, int]) -> None:
+        for file in (written.folder / name for name in sizes):
+            if not file.is_file() or file.stat().st_size != sizes[file.name]:
+                raise DamagedError(f"{file}: missing or damaged")
+
+    try:
+        parts = processes.each(lambda: written.verify(processes.rank, processes.count))
+        processes.first(lambda: compare({name: size for part in parts for name, size in part.items()}))
+    except DamagedError as error:
+        raise DamagedError(
+            f"{error} just after it was written, so nothing was saved or pruned; {_SHARE_THE_FOLDER}"
+        ) from None
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        Checkpoint.open(folder).verify()
+    except DamagedError:
+        return False
+    return True
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -9,7 +9,6 @@ from cite_megatron.settings import Count, NotNegative, Positive, PositiveCount, 
 
 _Beta = Annotated[float, Range(0, below=1)]
 
-FULL_BATCH_ROWS = 256  # a million tokens, in rows of 4,096
 LORA_LR = 2e-4
 
 
@@ -48,17 +47,19 @@ class TrainSettings(Settings):
     A new setting decides the result unless `run_provenance` lists it as operational.
     """
 
-    FULL_LR: ClassVar[float] = 2e-5  # the default rate where all weights are trained
+    # The defaults: of the batch on a large dataset, and of the rate where all weights are trained.
+    FULL_BATCH_ROWS: ClassVar[int] = 256  # a million tokens, in rows of 4,096
+    FULL_LR: ClassVar[float] = 2e-5
 
     seed: Annotated[int, Range(0, 2**64 - 1)] = 0
     steps: Count | None = None
     epochs: Positive = 1.0
-    batch_rows: PositiveCount = 256
+    batch_rows: PositiveCount | None = 256
     blend: tuple[Blend, ...] = ()
     label_weight: Annotated[float, Range(0, 10_000)] = 1.0
     lora: Lora = field(default_factory=Lora)
 
-    lr: Positive = 2e-5
+    lr: Positive | None = 2e-5
     min_lr_share: Share = 0.1
     schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_share: Share = 0.03
@@ -73,7 +74,7 @@ class TrainSettings(Settings):
     fp8_recipe: Literal["tensorwise", "blockwise", "mxfp8"] = "tensorwise"
     fp8_output_layer: bool = False
     backend: Literal["auto", "torch", "transformer_engine"] = "auto"
-    attention: Literal["auto", "flash2", "flash3", "cudnn"] = "auto"
+    attention: Literal["auto", "flash2", "flash3", "sdpa", "cudnn"] = "auto"
     compile: bool | None = None
 
     tensor_parallel: PositiveCount = 1
@@ -96,6 +97,8 @@ class TrainSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.attention == "cudnn":  # that kernel is gone, and a stored run's config.yaml may name it
+            object.__setattr__(self, "attention", "auto")
         weights = [source.weight for source in self.blend]
         if not (all(weight > 0 for weight in weights) and sum(weights) < 1):
             raise SettingsError(
@@ -105,7 +108,7 @@ class TrainSettings(Settings):
     @property
     def step_rows(self) -> int:
         """`batch_rows`, or the default for a large dataset. `length.resolved` fits it to a given one."""
-        return self.batch_rows or FULL_BATCH_ROWS
+        return self.batch_rows or self.FULL_BATCH_ROWS
 
     @property
     def peak_lr(self) -> float:

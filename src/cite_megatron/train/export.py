@@ -1,34 +1,36 @@
-"""Exports a run's checkpoint, by default as a Hugging Face folder, in one process and one shard of memory."""
+"""Exports a run's checkpoint in one process, and never in place of a model that would be lost by it."""
 
-import json
-import math
-import shutil
-from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import filelock
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors import SafetensorError, safe_open
 
 from cite_megatron.cache import cache_entry
-from cite_megatron.checksums import checksum, checksum_of, fingerprint
-from cite_megatron.durable import write_json
-from cite_megatron.errors import DamagedError, InputError, UnsupportedError
-from cite_megatron.model.pretrained import WEIGHTS, WEIGHTS_INDEX
-from cite_megatron.progress import log, progress
-from cite_megatron.results import MANIFEST, own_files, read_manifest, staged, write_manifest
+from cite_megatron.checksums import checksum, digest, fingerprint
+from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.folders import cache_folder, files_under
+from cite_megatron.model.pretrained import ADAPTER_CONFIG, Pretrained
+from cite_megatron.progress import log
+from cite_megatron.reading import Reading, is_edited
+from cite_megatron.results import MANIFEST, locked, own_files, publish, read_manifest, write_manifest
 from cite_megatron.settings import checked
 from cite_megatron.train.adapter_export import write_adapter
-from cite_megatron.train.card import CARD, model_card
+from cite_megatron.train.card import CARD
+from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
+from cite_megatron.train.hf_export import write_model
 from cite_megatron.train.megatron_export import write_megatron
-from cite_megatron.train.run import MODEL_FILES, START, Run
-from cite_megatron.train.weights import RunWeights
-
-SHARD_BYTES = 4 * 10**9
+from cite_megatron.train.rounding import base_type, faithful_type
+from cite_megatron.train.run import MODEL_FILES, START, Run, loss_warning
+from cite_megatron.train.weights import RunWeights, StoredType
 
 Format = Literal["hf", "adapter", "megatron"]
+Dtype = Literal["auto", StoredType]
+
+_AS_PRECISION = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_WEIGHT_FILES = (".safetensors", ".distcp")
 
 
 def export_model(
@@ -38,50 +40,20 @@ def export_model(
     step: int | None = None,
     format: Format = "hf",
     base: str | Path | None = None,
+    dtype: Dtype = "auto",
 ) -> Path:
     """Exports the end of a finished run, or the kept checkpoint of `step`. Returns `output`."""
-    write = {"adapter": write_adapter, "megatron": write_megatron}.get(checked("format", format, Format))
-    weights, output = RunWeights(Run.open(run), step, base), Path(output)
-    if write is None:
-        _export_hugging_face(weights, output)
-        return output
-    with staged(output, "export") as folder:
-        write(weights, folder)
-        origin = {"run": weights.run.start["fingerprint"], "steps": weights.checkpoint.step}
-        write_manifest(folder, "export", {"format": format, **origin})
+    format = checked("format", format, Format)
+    dtype = checked("dtype", _AS_PRECISION.get(dtype, dtype), Dtype)
+    source, output = Run.open(Path(run).expanduser()), Path(output).expanduser()
+    weights = RunWeights(source, step, partial(_open_base, source, base))
+    with locked(output, _kind(format), replace=True):
+        _refuse_to_lose_a_model(output, weights)
+        _write(weights, output, format, dtype, base)
     return output
 
 
-def _export_hugging_face(trained: RunWeights, output: Path) -> None:
-    source, checkpoint, start = trained.run, trained.checkpoint, trained.run.start
-    with staged(output, "model") as folder:
-        for name, expected in start["model_files"].items():
-            _copy(source.path / START / MODEL_FILES, name, expected, folder)
-        _drop_absent_code(folder)
-        card = _write_card(model_card(source, checkpoint), output, folder)
-        weights = _write_weights(trained, folder)
-        write_manifest(
-            folder,
-            "model",
-            {
-                "fingerprint": fingerprint([list(weights.values()), start["model_files"]]),
-                "base_model": start["base_model"],
-                "arm": start["settings"]["arm"],
-                "seed": start["settings"]["seed"],
-                "steps": checkpoint.step,
-                "tokens": checkpoint.tokens,
-                "inputs": start["inputs"],
-                "excluded": start["excluded"],
-                "data": start.get("data"),
-                "settings": start["settings"],
-                "versions": start.get("versions"),
-                "files": {name: checksum(folder / name) for name in start["model_files"]} | weights,
-                "card": card,
-            },
-        )
-
-
-def model_folder(model: str) -> str:
+def model_folder(model: str, dtype: Dtype = "auto") -> str:
     """`model` itself, unless it is a run. A run is exported into the cache, once."""
     path = Path(model).expanduser()
     if not (path / START / MANIFEST).is_file():
@@ -89,102 +61,149 @@ def model_folder(model: str) -> str:
     run = Run.open(path)
     if not run.finished:
         raise InputError(f"{path}: not finished; train again to finish it, or export a kept --step first")
-    folder = cache_entry("exports", run.fingerprint)
+    folder = cache_entry("exports", fingerprint([run.fingerprint, run.start["fingerprint"], dtype]))
     with filelock.FileLock(folder.with_suffix(".lock")):  # one rank writes, and the others wait
         if not _is_whole(folder):
-            export_model(path, folder)
+            weights = RunWeights(run, None, partial(_open_base, run, None))
+            with locked(folder, "model", replace=True):
+                _write(weights, folder, "hf", dtype, None)
     return str(folder)
 
 
-def tensor_bytes(shape: Sequence[int], dtype: str) -> int:
-    return math.prod(shape) * getattr(torch, dtype).itemsize
+def base_folder(model: str, run: Run | None) -> str:
+    """`model_folder`, as `run` had it. Earlier releases rounded every run that was given as a model."""
+    return model_folder(model, "base" if run and run.begun_in_format == 1 else "auto")
+
+
+def is_current(export: Path, run: str | Path) -> bool:
+    """Whether this is the end of the finished run, unedited, and as a default export would give it."""
+    source = Run.open(run)
+    try:
+        manifest = read_manifest(export, "model")
+    except (InputError, DamagedError):
+        return False
+    if "checkpoint" in manifest:
+        same = manifest["checkpoint"] == (source.manifest or {}).get("checkpoint")
+        return same and manifest["dtype_setting"] == "auto" and not is_edited(export, manifest)
+    types = {base_type(source), *(tensor["dtype"] for tensor in source.start["tensors"].values())}
+    same = manifest["steps"] == source.steps and manifest["inputs"] == source.start["inputs"]
+    return same and types == {"float32"} and not is_edited(export, manifest)
+
+
+def _kind(format: Format) -> str:
+    return "model" if format == "hf" else "export"
+
+
+def _write(weights: RunWeights, output: Path, format: Format, dtype: Dtype, base: str | Path | None) -> None:
+    run, checkpoint = weights.run, weights.checkpoint
+    with publish(output) as folder:
+        facts: dict[str, Any] = {"format": format}
+        if format == "adapter":
+            write_adapter(weights, folder, "float32" if dtype == "auto" else dtype, _base_name(weights, base))
+        elif format == "megatron":
+            write_megatron(weights, folder, faithful_type(weights) if dtype == "auto" else dtype)
+        else:
+            facts = write_model(weights, folder, faithful_type(weights) if dtype == "auto" else dtype)
+        facts |= {
+            "run": run.start["fingerprint"],
+            "steps": checkpoint.step,
+            "checkpoint": checkpoint.fingerprint,
+            "base_revision": run.start.get("base_revision"),
+            "dtype_setting": dtype,
+            "loss_change": run.loss_change(checkpoint.step),
+            "reading": Reading.read(run.path / START, run.start).write(folder),
+        }
+        known = facts.get("files", {})
+        names = (file.relative_to(folder).as_posix() for file in files_under(folder))
+        facts["files"] = {name: known.get(name) or checksum(folder / name) for name in names if name != CARD}
+        write_manifest(folder, _kind(format), facts)
+    if warning := loss_warning(facts["loss_change"]):
+        log.warning("%s: %s", run.path, warning)
+
+
+def _base_name(weights: RunWeights, given: str | Path | None) -> str:
+    """An adapter holds nothing of the base model, which is checked only where that costs no download."""
+    name = _recorded_base(weights.run)
+    if given or Path(name).is_dir() or _is_in_cache(name):
+        return weights.base.pinned
+    return name
+
+
+def _recorded_base(run: Run) -> str:
+    if run.start.get("base_kept"):
+        return str(run.path / START / MODEL_FILES)
+    return run.start.get("base_source") or run.start["base_model"]
+
+
+def _is_in_cache(name: str) -> bool:
+    return Path(name).is_relative_to(cache_folder().resolve())
+
+
+def _open_base(run: Run, given: str | Path | None) -> Pretrained:
+    name = str(given or _recorded_base(run))
+    if not given and _is_in_cache(name) and not (Path(name) / MANIFEST).exists():
+        name = run.start["base_model"]  # the run that the cache had an export of
+    advice = f"{run.path} needs its base model's other weights; give that model with --base"
+    try:
+        if Path(name).expanduser().resolve() == run.path.resolve():
+            raise InputError(f"{name} is the run itself")
+        model = Pretrained.open(base_folder(name, run))
+        is_base = run.has_base(model)
+    except InputError as error:
+        raise InputError(f"{advice} ({error})") from None
+    if not is_base:
+        raise InputError(f"{advice} ({name} is another model)")
+    return model
+
+
+def _refuse_to_lose_a_model(output: Path, weights: RunWeights) -> None:
+    """Once a run's checkpoints are removed, or its export is edited, that export is the only copy."""
+    own = own_files(output)
+    if (output / ADAPTER_CONFIG).exists() and ADAPTER_CONFIG not in own:
+        raise InputError(
+            f"{output}: holds an adapter, which transformers would apply to the export; give another folder"
+        )
+    files = [output / name for name in sorted(own) if name.endswith(_WEIGHT_FILES)]
+    files = [file for file in files if file.is_file()]
+    try:
+        manifest = read_manifest(output)
+    except (InputError, DamagedError):
+        manifest = {}
+    if "dataset" in manifest:
+        raise InputError(f"{output}: holds the export of a dataset; give another folder")
+    if files and not _gives_again(weights, files, manifest):
+        raise InputError(
+            f"{output}: holds a model that {weights.run.path} cannot give again, since it is of another run "
+            "or a pruned checkpoint, or was changed; give another folder, or remove that one"
+        )
+
+
+def _gives_again(weights: RunWeights, files: list[Path], manifest: dict[str, Any]) -> bool:
+    run, step = weights.run, manifest.get("steps", weights.checkpoint.step)
+    if step not in Checkpoints(run.path).steps():
+        return False
+    if "checkpoint" in manifest:
+        unedited = all(manifest["files"].get(file.name) == digest(file) for file in files)
+        kept = Checkpoint.open(Checkpoints(run.path).folder(step))
+        return unedited and manifest["checkpoint"] == kept.fingerprint
+    if "run" in manifest:
+        return manifest["run"] == run.start["fingerprint"]
+    # The manifest is damaged, or is an earlier release's and names no checkpoint. The weights tell.
+    then = weights if step == weights.checkpoint.step else RunWeights(run, step, lambda: weights.base)
+    return all(_holds_only(then, file) for file in files)
+
+
+def _holds_only(weights: RunWeights, file: Path) -> bool:
+    names = {tensor.get("name", name): name for name, tensor in weights.run.start["tensors"].items()}
+    with suppress(SafetensorError, KeyError), safe_open(file, "pt") as shard:
+        pairs = ((shard.get_tensor(stored), names[stored]) for stored in shard.keys())  # noqa: SIM118
+        return all(held.equal(weights.read([name], "float32")[name].to(held.dtype)) for held, name in pairs)
+    return False
 
 
 def _is_whole(export: Path) -> bool:
     try:
         files = read_manifest(export, "model")["files"]
-        return all(checksum(export / name) == expected for name, expected in files.items())
+        return all(digest(export / name) == files[name] for name in files)
     except (InputError, DamagedError, FileNotFoundError, KeyError):
         return False
-
-
-def _copy(source: Path, name: str, expected: str, folder: Path) -> None:
-    file, copy = source / name, folder / name
-    if not (
-        copy.resolve().is_relative_to(folder.resolve()) and file.is_file() and checksum(file) == expected
-    ):
-        raise DamagedError(f"{file}: missing or changed; copy it from the base model again")
-    copy.parent.mkdir(exist_ok=True)
-    shutil.copyfile(file, copy)
-
-
-def _drop_absent_code(folder: Path) -> None:
-    """With `trust_remote_code`, transformers fails on a config whose `auto_map` names a file that is absent.
-    Without that entry it uses its own class, as training did."""
-
-    def is_absent(classes: str | list[str | None]) -> bool:
-        names = filter(None, [classes] if isinstance(classes, str) else classes)
-        # REPOSITORY--module.Class is fetched from the Hub.
-        return any("--" not in name and not (folder / f"{name.split('.')[0]}.py").is_file() for name in names)
-
-    for file in (folder / "config.json", folder / "tokenizer_config.json"):
-        config = json.loads(file.read_bytes()) if file.is_file() else {}
-        if isinstance(named := config.get("auto_map"), dict) and any(map(is_absent, named.values())):
-            config["auto_map"] = {kind: classes for kind, classes in named.items() if not is_absent(classes)}
-            write_json(file, {key: value for key, value in config.items() if key != "auto_map" or value})
-
-
-def _write_card(card: str, output: Path, folder: Path) -> str:
-    """A README.md that the user wrote or edited stays. Returns the checksum of ours."""
-    present = output / CARD
-    if present.exists() and not (CARD in own_files(output) and checksum(present) == _card_checksum(output)):
-        log.warning("%s: is kept as you wrote it; remove it for a new model card", present)
-        if CARD in own_files(output):  # it would go with the earlier export
-            shutil.copyfile(present, folder / CARD)
-    else:
-        (folder / CARD).write_bytes(card.encode())
-    return checksum_of(card.encode())
-
-
-def _card_checksum(export: Path) -> str | None:
-    try:
-        return read_manifest(export, "model").get("card")
-    except (InputError, DamagedError):
-        return None
-
-
-def _write_weights(trained: RunWeights, folder: Path) -> dict[str, str]:
-    tensors = trained.run.start["tensors"]
-    stored_as = {name: described.get("name", name) for name, described in tensors.items()}
-    sizes = {name: tensor_bytes(t["shape"], t["dtype"]) for name, t in tensors.items()}
-    shards: list[list[str]] = []
-    room = 0
-    for name, size in sizes.items():
-        if size > room:
-            shards.append([])
-            room = SHARD_BYTES
-        shards[-1].append(name)
-        room -= size
-    count = len(shards)
-    files = (
-        [f"model-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)] if count > 1 else [WEIGHTS]
-    )
-
-    with progress("exporting", len(tensors)) as advance:
-        for file, names in zip(files, shards, strict=True):
-            values = {stored_as[name]: tensor for name, tensor in trained.read(names).items()}
-            try:
-                save_file(values, folder / file, {"format": "pt"})
-            except SafetensorError as error:
-                raise UnsupportedError(
-                    f"{folder.parent}: {error}; free some space and run the same command again"
-                ) from None
-            # safetensors makes its file private, and a model is read by others as often as its config is.
-            shutil.copymode(folder / "config.json", folder / file)
-            advance(len(names))
-    if count > 1:
-        places = {stored_as[name]: file for file, names in zip(files, shards, strict=True) for name in names}
-        write_json(
-            folder / WEIGHTS_INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
-        )
-    return {file: checksum(folder / file) for file in files}

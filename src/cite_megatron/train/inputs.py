@@ -1,23 +1,26 @@
 """All that a run reads, opened and checked before a weight is loaded or the run's folder is touched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.tokens.tokenizer import load_tokenizer
 from cite_megatron.errors import InputError
+from cite_megatron.hub import split_revision
 from cite_megatron.model.pretrained import Pretrained
 from cite_megatron.train.batches import GeneralRows, PackedRows, RowStream
 from cite_megatron.train.blend import BlendSource, open_blend
 from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.export import model_folder
+from cite_megatron.train.export import base_folder
+from cite_megatron.train.length import resolved
 from cite_megatron.train.processes import Processes
+from cite_megatron.train.run import Run
 
 
 @dataclass(frozen=True)
 class RunInputs:
-    config: TrainConfig
+    config: TrainConfig  # with `batch_rows` and `lr` filled in
     dataset: Dataset
     model: Pretrained
     blend: list[BlendSource]
@@ -26,8 +29,11 @@ class RunInputs:
 
     @classmethod
     def open(cls, config: TrainConfig) -> "RunInputs":
-        dataset, model = Dataset.open(config.data), Pretrained.open(model_folder(config.model))
-        tokenizer = load_tokenizer(model.name)
+        dataset, name = Dataset.open(config.data), config.model
+        if begun := Run.with_work(Path(config.output)):
+            config, name = _as_begun(config, begun)
+        config, model = resolved(config, dataset), Pretrained.open(base_folder(name, begun))
+        tokenizer = load_tokenizer(model.pinned)
         if tokenizer.fingerprint != dataset.tokenizer_fingerprint:
             raise InputError(
                 f"{config.data}: was built with another tokenizer than that of {config.model}; "
@@ -60,3 +66,15 @@ class RunInputs:
             "pairs": manifest.get("training", {}).get("pairs"),
             "blend": [source.name for source in self.blend],
         }
+
+
+def _as_begun(config: TrainConfig, run: Run) -> tuple[TrainConfig, str]:
+    """What is left open stays as the run began: its batch, its rate, and the model's commit on the Hub."""
+    settings, first_name = run.start["settings"], run.start["base_model"]
+    config = replace(
+        config, batch_rows=config.batch_rows or settings["batch_rows"], lr=config.lr or settings["lr"]
+    )
+    repository, revision = split_revision(first_name)[0], run.start.get("base_revision")
+    if revision and config.model in (first_name, repository) and not Path(config.model).exists():
+        return config, f"{repository}@{revision}"
+    return config, config.model

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, TypeVar
 
-from cite_megatron.train.config import FULL_BATCH_ROWS, TrainSettings
+from cite_megatron.train.config import TrainSettings
 
 if TYPE_CHECKING:
     from cite_megatron.dataset.store.reader import Dataset
@@ -17,9 +17,9 @@ Training = TypeVar("Training", bound=TrainSettings)
 _STEPS_IN_AN_EPOCH = 100
 
 
-def default_batch_rows(rows: int) -> int:
+def default_batch_rows(rows: int, full: int = TrainSettings.FULL_BATCH_ROWS) -> int:
     """The full batch, halved until an epoch of so many rows has enough steps."""
-    batch_rows = FULL_BATCH_ROWS
+    batch_rows = full
     while batch_rows > 1 and rows < batch_rows * _STEPS_IN_AN_EPOCH:
         batch_rows //= 2
     return batch_rows
@@ -28,7 +28,8 @@ def default_batch_rows(rows: int) -> int:
 def resolved(settings: Training, dataset: "Dataset") -> Training:
     """With `batch_rows` and `lr` filled in. The smallest arm decides, so that all arms get the same."""
     rows = min(arm["rows"] for arm in dataset.manifest["arms"].values())
-    return replace(settings, batch_rows=settings.batch_rows or default_batch_rows(rows), lr=settings.peak_lr)
+    batch_rows = settings.batch_rows or default_batch_rows(rows, settings.FULL_BATCH_ROWS)
+    return replace(settings, batch_rows=batch_rows, lr=settings.peak_lr)
 
 
 def run_rows(settings: TrainSettings, arm_rows: int) -> int:

@@ -7,20 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cite_megatron.errors import DivergedError, StoppedError
 from cite_megatron.progress import counted, log, progress
 from cite_megatron.results import locked
 from cite_megatron.stopping import stop_requests
 from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
 from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.export import tensor_bytes
 from cite_megatron.train.hardware import Hardware
 from cite_megatron.train.metrics import Metrics, require_loggers
 from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron
-from cite_megatron.train.run import RunWriter, released_files
-from cite_megatron.train.saving import Saver, check_disk
+from cite_megatron.train.run import Run, loss_warning, released_files
+from cite_megatron.train.saving import Saver, check_disk, diverged
 from cite_megatron.train.tensor_files import load_state
 
 with quiet_megatron():
@@ -28,21 +25,21 @@ with quiet_megatron():
     from cite_megatron.train.batches import prefetched
     from cite_megatron.train.heldout import HeldoutChecks
     from cite_megatron.train.inputs import RunInputs
-    from cite_megatron.train.start import loaded_trainer, refusing_what_does_not_fit
+    from cite_megatron.train.run_writer import RunWriter
+    from cite_megatron.train.start import loaded_trainer
     from cite_megatron.train.trainer import GlobalBatch, StepResult, Trainer, trained_shapes
 
 
 def train_model(config: TrainConfig) -> None:
     """Trains, or resumes, or returns at once if the run is finished. Under torchrun every rank calls it."""
     with quiet_megatron(), joined_processes() as processes, ExitStack() as held:
-        hardware = Hardware.of(processes.device)
-        with refusing_what_does_not_fit(config, hardware):
-            _train(config, processes, hardware, held)
+        _train(config, processes, Hardware.of(processes.device), held)
 
 
 def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: ExitStack) -> None:
     require_loggers(config)
     inputs, path = RunInputs.open(config), Path(config.output)
+    config = inputs.config
     architecture, row_tokens, steps = (
         inputs.model.architecture,
         inputs.dataset.row_tokens,
@@ -55,15 +52,16 @@ def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: 
 
     run = RunWriter(inputs, planned.precision, tensors, blend_checksums)
     processes.first(lambda: held.enter_context(locked(path, "run", released=released_files)))
-    processes.first(run.refuse_another_run)
-    checkpoint = Checkpoints(path).newest_whole(processes)
+    checkpoints = Checkpoints(path, finished=processes.first(run.refuse_another_run))
+    checkpoint = checkpoints.newest_whole(processes)
     if processes.first(lambda: run.is_finished(checkpoint)):
         log.info("%s: finished already", path)
+        processes.first(lambda: _warn_if_worse(path))
         return
 
     parameters = sum(map(math.prod, trained_shapes(architecture, planned).values()))
-    export_bytes = sum(tensor_bytes(t.shape, t.dtype) for t in tensors.values())
-    processes.first(lambda: check_disk(config, checkpoint, parameters, steps, export_bytes))
+    export_bytes = 4 * sum(math.prod(tensor.shape) for tensor in tensors.values())  # it may keep fp32
+    processes.first(lambda: check_disk(config, checkpoints, checkpoint, parameters, steps, export_bytes))
 
     def load(trainer: Trainer) -> None:
         if checkpoint:
@@ -74,19 +72,25 @@ def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: 
 
     trainer = held.enter_context(loaded_trainer(config, inputs, hardware, processes, load))
     writers = held.enter_context(processes.second_group())
-    saver = held.enter_context(closing(Saver(trainer, config, processes, writers, checkpoint)))
+    saver = held.enter_context(closing(Saver(trainer, config, checkpoints, processes, writers, checkpoint)))
     processes.first(lambda: run.begin(checkpoint))
 
     log.info(
-        "%s on the %s arm: %s of %s, %s, with %s",
-        *(config.model, config.arm, counted(steps, "step"), counted(config.batch_rows, "row")),
-        *(counted(inputs.stream.epochs, "epoch"), trainer.optimizer.name),
+        "%s on the %s arm: %s of %s, %s, at a peak rate of %g",
+        *(config.model, config.arm, counted(steps, "step"), counted(config.step_rows, "row")),
+        *(counted(inputs.stream.epochs, "epoch"), config.peak_lr),
     )
     if checkpoint:
         log.info("resuming after step %d, from %s", checkpoint.step, checkpoint.folder)
     metrics = held.enter_context(closing(Metrics(config, checkpoint.step if checkpoint else 0, processes)))
     last = _Loop(inputs, trainer, heldout, metrics, saver, processes, hardware).run(checkpoint)
-    processes.first(lambda: run.finish(last))
+    processes.first(lambda: run.finish(last, checkpoints))
+    processes.first(lambda: _warn_if_worse(path))
+
+
+def _warn_if_worse(run: Path) -> None:
+    if warning := loss_warning(Run.open(run).loss_change()):
+        log.warning("%s: %s", run, warning)
 
 
 @dataclass
@@ -100,13 +104,19 @@ class _Loop:
     hardware: Hardware
     step: int = 0
     tokens: int = 0
+    sound_at: int = -1  # the last step after whose update the model was seen to give a finite loss
 
     def run(self, resumed_from: Checkpoint | None) -> Checkpoint:
         """A step's only word between the ranks, and its only wait for the device, are in `trainer.step`."""
         config, stream = self.inputs.config, self.inputs.stream
         if resumed_from:
             self.step, self.tokens = resumed_from.step, resumed_from.tokens
-        elif baseline := self.heldout.measure(self.trainer):
+            if not self._is_sound():
+                raise DivergedError(
+                    f"{resumed_from.folder}: its weights give a loss that is not finite; "
+                    "remove it to go on from the checkpoint before it"
+                )
+        elif baseline := self._measure():
             self.metrics.report({"step": 0, **baseline})
         steps = range(self.step + 1, stream.steps + 1)
         batches = prefetched(
@@ -130,8 +140,7 @@ class _Loop:
                         f"{self._save_now().folder}; run the same command to go on"
                     )
                 if self.step < stream.steps and self._is_due(config.save_every):
-                    self.metrics.flush()
-                    self.saver.save(self.step, self.tokens, in_background=True)
+                    self._save(in_background=True)
                 asked_at = time.perf_counter()
             return resumed_from if resumed_from and not steps else self._save_now()
 
@@ -139,12 +148,8 @@ class _Loop:
         self.step += 1
         self.tokens += batch.tokens
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
-            last_good = self.saver.wait()
-            raise DivergedError(
-                f"step {self.step}: the loss ({result.loss}) or the gradient norm ({result.grad_norm}) "
-                f"is not finite; last good checkpoint: {last_good.folder if last_good else 'none yet'}; "
-                "try a lower lr, or BF16 in place of FP8"
-            )
+            what = f"the loss ({result.loss}) or the gradient norm ({result.grad_norm})"
+            raise diverged(self.step, what, self.saver.wait())
         peak_flops = self.hardware.peak_flops
         record: dict[str, Any] = {
             "step": self.step,
@@ -158,16 +163,35 @@ class _Loop:
             "data_wait_share": waited_seconds / seconds,
         }
         if self.step == self.inputs.stream.steps or self._is_due(self.inputs.config.heldout_every):
-            record |= self.heldout.measure(self.trainer)
+            record |= self._measure()
         self.metrics.report(record)
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and self.step % every == 0
 
+    def _measure(self) -> dict[str, float]:
+        figures = self.heldout.measure(self.trainer)
+        for name, value in figures.items():
+            if not math.isfinite(value):
+                raise diverged(self.step, f"{name} ({value})", self.saver.wait())
+        if "heldout_loss" in figures:
+            self.sound_at = self.step
+        return figures
+
+    def _is_sound(self) -> bool:
+        """A step's loss is from before its update, and weights can be finite and yet overflow in use."""
+        rows = [] if self.sound_at == self.step else self.inputs.stream.batch(max(self.step, 1))[:1]
+        return not rows or math.isfinite(self.trainer.sample_losses(rows).sum())
+
+    def _save(self, in_background: bool) -> None:
+        self.metrics.flush()
+        if not self._is_sound():
+            raise diverged(self.step, "after its update, the loss", self.saver.wait())
+        self.saver.save(self.step, self.tokens, in_background=in_background)
+
     def _save_now(self) -> Checkpoint:
         """Raises, on every rank, whatever has failed since the last save."""
-        self.metrics.flush()
-        self.saver.save(self.step, self.tokens, in_background=False)
+        self._save(in_background=False)
         saved = self.saver.wait()
         assert saved is not None
         return saved

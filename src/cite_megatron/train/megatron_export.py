@@ -18,7 +18,7 @@ from cite_megatron.model.families import Scales
 from cite_megatron.model.mapping import parameter_blocks
 from cite_megatron.progress import progress
 from cite_megatron.train.tensor_files import Piece, write_whole
-from cite_megatron.train.weights import RunWeights
+from cite_megatron.train.weights import RunWeights, StoredType
 
 ARGUMENTS = "model_arguments.json"
 
@@ -30,7 +30,7 @@ _STATEFUL = (
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
-def write_megatron(weights: RunWeights, folder: Path) -> None:
+def write_megatron(weights: RunWeights, folder: Path, dtype: StoredType) -> None:
     shape = weights.architecture
     write_json(folder / ARGUMENTS, _arguments(shape, str(weights.run.path)))
     # megatron asks for each of these modules' extra state, such as FP8 scales, even where there is none.
@@ -41,17 +41,17 @@ def write_megatron(weights: RunWeights, folder: Path) -> None:
     ]
     write_whole(
         folder,
-        _pieces(weights),
+        _pieces(weights, dtype),
         dict.fromkeys([*keys, "decoder.final_layernorm._extra_state/shard_0_1"], [None]),
     )
 
 
-def _pieces(weights: RunWeights) -> Iterator[Piece]:
+def _pieces(weights: RunWeights, dtype: StoredType) -> Iterator[Piece]:
     shape, hidden = weights.architecture, weights.architecture.hidden_size
     ends: dict[str, tuple[int, ...]] = {"decoder.final_layernorm.weight": (hidden,)}
     for name in ("embedding.word_embeddings.weight", *([] if shape.tied else ["output_layer.weight"])):
         ends[name] = (shape.vocabulary, hidden)
-    yield from (Piece.whole(name, values) for name, values in _assembled(weights, ends).items())
+    yield from (Piece.whole(name, values) for name, values in _assembled(weights, ends, dtype).items())
 
     parts: dict[str, tuple[int, ...]] = {
         "self_attention.linear_qkv.layer_norm_weight": (hidden,),
@@ -68,7 +68,7 @@ def _pieces(weights: RunWeights) -> Iterator[Piece]:
     with progress("exporting", shape.layers) as advance:
         for layer in range(shape.layers):
             found = _assembled(
-                weights, {f"decoder.layers.{layer}.{part}": size for part, size in parts.items()}
+                weights, {f"decoder.layers.{layer}.{part}": size for part, size in parts.items()}, dtype
             )
             for part, values in zip(parts, found.values(), strict=True):
                 place = (shape.layers, *values.shape), (layer, *[0] * values.ndim)
@@ -76,9 +76,11 @@ def _pieces(weights: RunWeights) -> Iterator[Piece]:
             advance(1)
 
 
-def _assembled(weights: RunWeights, shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
+def _assembled(
+    weights: RunWeights, shapes: dict[str, tuple[int, ...]], dtype: StoredType
+) -> dict[str, torch.Tensor]:
     blocks = {name: parameter_blocks(weights.architecture, name, size, 0, 1) for name, size in shapes.items()}
-    tensors = weights.read(dict.fromkeys(block.tensor for each in blocks.values() for block in each))
+    tensors = weights.read(dict.fromkeys(block.tensor for each in blocks.values() for block in each), dtype)
     return {name: torch.cat([tensors[b.tensor][b.region] for b in each]) for name, each in blocks.items()}
 
 

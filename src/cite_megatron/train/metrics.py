@@ -5,6 +5,8 @@ import json
 import math
 import os
 import time
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -102,17 +104,40 @@ def require_loggers(config: TrainConfig) -> None:
 
 
 class _TensorBoard:
-    """Each start adds a file of a new name, and removes none."""
+    """Each start adds a file of a new name, and removes none.
+
+    The libraries' writers use a thread, which answers a full disk with a traceback. This one raises.
+    """
 
     def __init__(self, run: Path, step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self._writer = SummaryWriter(str(run / "tensorboard"), purge_step=step + 1 if step else 0)
-        self.flush, self.close = self._writer.flush, self._writer.close
+        self._path = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
+        self._path.parent.mkdir(exist_ok=True)
+        self._records = RecordWriter(self._path.open("xb"))
+        first_step = step + 1 if step else 0
+        self._write(step=first_step, file_version="brain.Event:2")
+        # TensorBoard then hides what an earlier start wrote from this step on.
+        self._write(step=first_step, session_log={"status": SessionLog.START})
 
     def add(self, step: int, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
-            self._writer.add_scalar(name, value, step)
+        values = [{"tag": name, "simple_value": value} for name, value in figures.items()]
+        self._write(step=step, summary={"value": values})
+
+    def flush(self) -> None:
+        """Each event is written as it comes."""
+
+    def close(self) -> None:
+        with suppress(OSError):  # only a write that has failed, and was reported, can be waiting
+            self._records.close()
+
+    def _write(self, **event: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        with naming(self._path):
+            self._records.write(Event(wall_time=time.time(), **event).SerializeToString())
+            self._records.flush()
 
 
 class _WeightsAndBiases:

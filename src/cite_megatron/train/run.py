@@ -1,33 +1,30 @@
-"""A run's folder: what decides its result, reading it, and the records that training keeps there.
+"""A run's folder: what decides its result, and reading it.
 
 docs/formats/run.md describes it. Reading imports no torch.
 """
 
 import json
-import shutil
+import math
+import statistics
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
-from cite_megatron.checksums import checksum
-from cite_megatron.durable import atomic_file, sync
-from cite_megatron.errors import DamagedError, InputError, SettingsError
-from cite_megatron.model.mapping import HEAD, tensor_shapes
-from cite_megatron.progress import log
-from cite_megatron.provenance import Provenance, library_versions
-from cite_megatron.results import MANIFEST, claim, read_sealed, remove_own, write_sealed
+from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.provenance import Provenance
+from cite_megatron.results import MANIFEST, read_sealed
 from cite_megatron.settings import load_config, to_dict
 from cite_megatron.train.blend import blend_fingerprint
-from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
+from cite_megatron.train.checkpoints import Checkpoints
 from cite_megatron.train.config import TrainConfig, TrainSettings
+from cite_megatron.train.earlier import sampled_blend_fingerprint, sampled_model_fingerprint
+from cite_megatron.train.length import resolved
 
 if TYPE_CHECKING:
-    from cite_megatron.model.pretrained import StoredTensor
-    from cite_megatron.train.inputs import RunInputs
+    from cite_megatron.dataset.store.reader import Dataset
+    from cite_megatron.model.pretrained import Pretrained
 
 START = "start"  # a folder with a manifest of its own, since the run's is written only at the end
 MODEL_FILES = "model"  # inside START
@@ -44,11 +41,13 @@ _OPERATIONAL = {
     *("save_every", "keep_checkpoints", "save_in_background", "checkpoint_moments", "overwrite_checkpoint"),
     *("heldout_every", "heldout_rows", "label_trials", "log_to"),
 }
-_LIBRARIES = ("cite-megatron", "torch", "megatron-core")
 # Settings that came after release 0.1, with the values that train as it did.
 _AS_RELEASED = {"fp8_output_layer": False, "label_weight": 1.0, "lora": None}
 # A run may be made longer, so its manifests hold these as `rows`.
-_LENGTH = ("steps", "epochs")
+LENGTH = ("steps", "epochs")
+# A rise in nats that no run recovers from by chance. The training loss also varies with the batch.
+_FAR_ABOVE = {"heldout_loss": 0.5, "loss": 1.0}
+_LAST_STEPS = 5
 
 
 def run_provenance(settings: TrainSettings, *, model: str, dataset: str, arm: str) -> Provenance:
@@ -60,17 +59,18 @@ def run_provenance(settings: TrainSettings, *, model: str, dataset: str, arm: st
         precision = "bf16" if torch.cuda.is_available() else "fp32"
     values = to_dict(settings) | {"fp8_output_layer": settings.fp8_output_layer and precision == "fp8"}
     values["lora"] = settings.lora.resolved()
-    resolved = {
+    values |= {"batch_rows": settings.step_rows, "lr": settings.peak_lr}
+    worked_out = {
         "blend": [{"data": blend_fingerprint(source), "weight": source.weight} for source in settings.blend],
         "precision": f"fp8 {settings.fp8_recipe}" if precision == "fp8" else precision,
         "steps": settings.steps,
         "epochs": settings.epochs if settings.steps is None else None,
     }
-    left_out = {*_OPERATIONAL, *resolved, "fp8_recipe"}
+    left_out = {*_OPERATIONAL, *worked_out, "fp8_recipe"}
     left_out |= {key for key, value in _AS_RELEASED.items() if values[key] == value}
     plain = {field.name: values[field.name] for field in fields(TrainSettings) if field.name not in left_out}
     return Provenance(
-        settings={"arm": arm, **plain, **resolved},
+        settings={"arm": arm, **plain, **worked_out},
         inputs={"model": model, "dataset": dataset},
         versions={"train": _VERSION},
     )
@@ -91,9 +91,39 @@ class Run:
         manifest = None if started_only else _read_record(path)
         return cls(path, _read_record(path / START), manifest)
 
+    @classmethod
+    def with_work(cls, path: Path) -> "Run | None":
+        """None if nothing there would be lost by starting anew: no checkpoint, and no finished run."""
+        if Checkpoints(path).steps() or (path / MANIFEST).exists():
+            return cls.open(path)
+        with suppress(InputError, DamagedError):
+            if (run := cls.open(path)).finished_steps:
+                return run
+        return None
+
     @property
     def finished(self) -> bool:
         return self.manifest is not None
+
+    @property
+    def steps(self) -> int:
+        """How many it has when it is finished."""
+        return self._steps_of(self.start["rows"])
+
+    @property
+    def finished_steps(self) -> list[int]:
+        """Where it reached the end of a schedule, also before it was made longer."""
+        lengths = self.start["earlier_lengths"]
+        earlier = [
+            each["until_step"] for each in lengths if each["until_step"] == self._steps_of(each["rows"])
+        ]
+        reached = self.finished or self.steps in Checkpoints(self.path).steps()
+        return [*earlier, self.steps] if reached else earlier
+
+    @property
+    def begun_in_format(self) -> int:
+        """Resuming writes the newest format, and this stays."""
+        return self.start.get("begun_in_format", 1)
 
     @property
     def config(self) -> TrainConfig:
@@ -111,147 +141,85 @@ class Run:
         first = _lines(baseline, whole=True) if baseline.exists() else []
         return first + read_steps(self.path)
 
-
-class RunWriter:
-    """Only rank 0 calls these methods, while it holds the folder's lock."""
-
-    def __init__(
-        self,
-        inputs: "RunInputs",
-        precision: str,
-        tensors: dict[str, "StoredTensor"],
-        blend_checksums: list[str],
-    ) -> None:
-        config, dataset, model = inputs.config, inputs.dataset, inputs.model
-        self._inputs, self.path = inputs, Path(config.output)
-        self._provenance = run_provenance(
-            replace(config, precision=precision),  # type: ignore[arg-type]
-            model=model.fingerprint(tensors),
-            dataset=dataset.fingerprint,
-            arm=config.arm,
-        )
-        self._outline: dict[str, Any] = {
-            "base_model": config.model,
-            "inputs": self._provenance.inputs,
-            "settings": {k: v for k, v in self._provenance.settings.items() if k not in _LENGTH},
-            "rows": inputs.stream.rows,
-            "earlier_lengths": [],
-            "excluded": dataset.manifest["excluded"],
-        }
-        on_hub = not Path(config.model).expanduser().exists()
-        self._details: dict[str, Any] = {
-            "tied": model.architecture.tied,
-            "tensors": {
-                name: {"shape": t.shape, "dtype": t.dtype, **({"name": t.name} if t.name != name else {})}
-                for name, t in sorted(tensors.items())
-            },
-            "untrained": sorted(tensors.keys() - tensor_shapes(model.architecture).keys() - {HEAD}),
-            "base_source": model.name if on_hub else str(model.folder.resolve()),
-            "model_files": {str(f.relative_to(model.folder)): checksum(f) for f in model.companion_files()},
-            "base_on_hub": on_hub,
-            "data": inputs.description(),
-            "blend_checksums": blend_checksums,
-            "versions": {**self._provenance.versions, **library_versions(*_LIBRARIES)},
+    def loss_change(self, step: int | None = None) -> dict[str, Any] | None:
+        """From the start to `step`, by default the last: of the held-out loss, or else the training loss."""
+        lines = [line for line in self.metrics() if step is None or line["step"] <= step]
+        if len(lines) > 1 and lines[0]["step"] == 0 and all("heldout_loss" in lines[at] for at in (0, -1)):
+            name, start, end = "heldout_loss", lines[0]["heldout_loss"], lines[-1]["heldout_loss"]
+        elif len(losses := [line["loss"] for line in lines if "loss" in line]) > 1:
+            name, start, end = "loss", losses[0], statistics.median(losses[1:][-_LAST_STEPS:])
+        else:
+            return None
+        return {
+            "of": name,
+            "start": start,
+            "end": end,
+            "far_above_start": not end - start <= _FAR_ABOVE[name],
         }
 
-    def refuse_another_run(self) -> None:
-        """A folder without a checkpoint holds no work yet, and may be started in any way."""
-        if not Checkpoints(self.path).steps():
-            return
-        before, config = Run.open(self.path).start, self._inputs.config
+    def has_base(self, model: "Pretrained") -> bool:
+        """Whether it began from these weights."""
+        tensors, stored = model.tensors(), self.start["inputs"]["model"]
+        if self.start["format_version"] == 1:
+            return stored == sampled_model_fingerprint(model.deciding_files(tensors))
+        return stored == model.fingerprint(tensors)
+
+    def began_with(
+        self, settings: TrainSettings, *, model: "Pretrained", dataset: "Dataset", arm: str
+    ) -> bool:
+        """Whether this is the run that these ask for, its length aside.
+
+        A `batch_rows` or `lr` that is not set asks for the default of today, or of the run's release.
+        """
+        stored, wanted = self.start["settings"], resolved(settings, dataset)
+        earlier = {"batch_rows": settings.FULL_BATCH_ROWS, "lr": settings.FULL_LR}
+        kept: dict[str, Any] = {
+            key: default
+            for key, default in earlier.items()
+            if self.begun_in_format == 1 and getattr(settings, key) is None and stored[key] == default
+        }
+        wanted = replace(wanted, **kept)
+        base = model.fingerprint(model.tensors())
+        provenance = run_provenance(wanted, model=base, dataset=dataset.fingerprint, arm=arm)
+        return self.difference(provenance, wanted, model) is None
+
+    def difference(
+        self, wanted: Provenance, settings: TrainSettings, model: "Pretrained"
+    ) -> tuple[str, str, Any, Any] | None:
+        """As `Provenance.difference`, length aside. `wanted` is that of these settings and model."""
         stored = {
-            "settings": before["settings"] | {key: self._provenance.settings[key] for key in _LENGTH},
-            "inputs": before["inputs"],
-            "versions": {"train": before.get("versions", {}).get("train", 1)},
+            "settings": self.start["settings"] | {key: wanted.settings[key] for key in LENGTH},
+            "inputs": dict(self.start["inputs"]),
+            "versions": {"train": self.start.get("versions", {}).get("train", 1)},
         }
-        match self._provenance.difference(stored):
-            case ("inputs", kind, _, _):
-                name = config.data if kind == "dataset" else config.model
-                raise InputError(
-                    f"{self.path}: was started with another {kind} than {name} now holds; "
-                    f"restore that {kind}, or give a new output folder"
-                )
-            case ("settings", "blend", _, _):
-                raise SettingsError(
-                    f"{self.path}: was started with other blend sources or weights; "
-                    "restore them, or give a new output folder"
-                )
+        if self.start["format_version"] == 1:
+            if self.has_base(model):
+                stored["inputs"]["model"] = wanted.inputs["model"]
+            as_then = [
+                now | {"data": sampled_blend_fingerprint(source) or now["data"]}
+                for source, now in zip(settings.blend, wanted.settings["blend"], strict=True)
+            ]
+            if stored["settings"]["blend"] == as_then:
+                stored["settings"]["blend"] = wanted.settings["blend"]
+        match found := wanted.difference(stored):
             case ("settings", key, then, now):
                 then, now = (_AS_RELEASED.get(key) if value is None else value for value in (then, now))
-                raise SettingsError(
-                    f"{self.path}: was started with {key}={then}, not {now}; "
-                    "use that value, or give a new output folder"
-                )
-            case ("versions", _, _, _):
-                raise InputError(
-                    f"{self.path}: was started by a release that trains otherwise; "
-                    "finish it with that release, or give a new output folder"
-                )
-        checksums = before.get("blend_checksums", ()), self._details["blend_checksums"]
-        for source, then, now in zip(config.blend, *checksums, strict=False):
-            if then != now:
-                raise DamagedError(
-                    f"blend: {source.data} is damaged or changed since {self.path} was started; "
-                    "restore it, or give a new output folder"
-                )
+                return "settings", key, then, now
+        return found
 
-    def is_finished(self, checkpoint: Checkpoint | None) -> bool:
-        """Also refuses a new length that the run has passed already."""
-        if checkpoint is None:
-            return False
-        run, stream = Run.open(self.path), self._inputs.stream
-        if run.start["rows"] != stream.rows and checkpoint.step >= stream.steps:
-            raise SettingsError(
-                f"{self.path}: has trained {checkpoint.step} steps already, and these settings give "
-                f"{stream.steps}; ask for more, or give a new output folder"
-            )
-        return run.finished and checkpoint.step == stream.steps
+    def _steps_of(self, rows: int) -> int:
+        return math.ceil(rows / self.start["settings"]["batch_rows"])
 
-    def begin(self, checkpoint: Checkpoint | None) -> None:
-        claim(self.path, self.path / CONFIG, self.path / METRICS, self.path / START / MANIFEST)
-        if checkpoint:
-            self._carry_over(Run.open(self.path).start, checkpoint.step)
-        (self.path / MANIFEST).unlink(missing_ok=True)
-        if checkpoint is None:
-            remove_own(self.path, self.path / BASELINE)
-            remove_own(self.path, self.path / START)
-        self._copy_model_files()
-        claim(self.path, self.path / START / MANIFEST)
-        write_sealed(self.path / START, "run", self._outline | self._details)
-        with atomic_file(self.path / CONFIG) as partial:
-            partial.write_text(
-                yaml.safe_dump(to_dict(self._inputs.config), sort_keys=False), encoding="utf-8"
-            )
 
-    def finish(self, checkpoint: Checkpoint) -> None:
-        Checkpoints(self.path).prune(self._inputs.config.keep_checkpoints)
-        end = {"steps": checkpoint.step, "tokens": checkpoint.tokens, "checkpoint": checkpoint.fingerprint}
-        write_sealed(self.path, "run", self._outline | end)
-
-    def _carry_over(self, before: dict[str, Any], step: int) -> None:
-        lengths = before["earlier_lengths"]
-        if before["rows"] != self._outline["rows"]:
-            log.warning("the run's length changed; from step %d it follows the new schedule", step + 1)
-            lengths = [*lengths, {"rows": before["rows"], "until_step": step}]
-        self._outline |= {"base_model": before["base_model"], "earlier_lengths": lengths}
-        if before["base_model"] != self._inputs.config.model:
-            self._details["base_on_hub"] = before.get("base_on_hub", False)
-        for name, now in self._details["versions"].items():
-            if (then := before.get("versions", {}).get(name, now)) != now:
-                log.warning(
-                    "the run had %s %s and goes on with %s, which may round otherwise", name, then, now
-                )
-
-    def _copy_model_files(self) -> None:
-        """The base model's config and tokenizer, so that an export needs nothing but the run."""
-        source, names = self._inputs.model.folder, self._details["model_files"]
-        copies = {name: self.path / START / MODEL_FILES / name for name in names}
-        claim(self.path, *copies.values())
-        for name, copy in copies.items():
-            if not (copy.is_file() and checksum(copy) == names[name]):
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source / name, copy)
-        sync(self.path / START)
+def loss_warning(change: dict[str, Any] | None) -> str | None:
+    """The words for a `Run.loss_change` that is far above its start."""
+    if not (change and change["far_above_start"]):
+        return None
+    name = "held-out" if change["of"] == "heldout_loss" else "training"
+    return (
+        f"the {name} loss rose from {change['start']:.3f} to {change['end']:.3f}, so training made the "
+        "model worse; try a lower lr, or fewer epochs"
+    )
 
 
 def released_files(run: Path) -> Iterator[Path]:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from cite_megatron.errors import UnsupportedError
+from cite_megatron.errors import DivergedError, UnsupportedError
 from cite_megatron.progress import log
 from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
 from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.processes import Processes
-from cite_megatron.train.tensor_files import Piece, file_names, owned_pieces, write_pieces
+from cite_megatron.train.tensor_files import Piece, file_names, first_not_finite, owned_pieces, write_pieces
 
 if TYPE_CHECKING:
     from cite_megatron.train.trainer import Trainer
@@ -31,6 +31,13 @@ def checkpoint_bytes(parameters: int, moments: str | None) -> int:
     return parameters * (4 + {"fp32": 8, "bf16": 4, None: 0}[moments])
 
 
+def diverged(step: int, what: str, last_good: Checkpoint | None) -> DivergedError:
+    return DivergedError(
+        f"step {step}: {what} is not finite; last good checkpoint: "
+        f"{last_good.folder if last_good else 'none yet'}; try a lower lr, or BF16 in place of FP8"
+    )
+
+
 class Saver:
     """Every rank calls each method, in the same order. One save runs at a time.
 
@@ -41,12 +48,13 @@ class Saver:
         self,
         trainer: "Trainer",
         config: TrainConfig,
+        checkpoints: Checkpoints,
         processes: Processes,
         writers: Processes,
         resumed_from: Checkpoint | None,
     ) -> None:
         self._trainer, self._config, self._processes, self._writers = trainer, config, processes, writers
-        self._run, self._checkpoints = Path(config.output), Checkpoints(Path(config.output))
+        self._run, self._checkpoints = Path(config.output), checkpoints
         self._newest = resumed_from
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[Checkpoint] | None = None
@@ -86,9 +94,11 @@ class Saver:
 
     def _write(self, pieces: list[Piece], step: int, tokens: int, size: int) -> Checkpoint:
         writers = self._writers
-        if self._config.overwrite_checkpoint:
-            writers.first(lambda: self._make_room(size))
         try:
+            for key in filter(None, writers.gather(first_not_finite((p.key, p.values) for p in pieces))):
+                raise diverged(step, f"after its update, {key}", self._newest)
+            if self._config.overwrite_checkpoint:
+                writers.first(lambda: self._make_room(size))
             checkpoint = self._checkpoints.save(
                 step, tokens, file_names(writers.count), lambda to: write_pieces(to, pieces, writers), writers
             )
@@ -99,7 +109,7 @@ class Saver:
         return checkpoint
 
     def _make_room(self, size: int) -> None:
-        for keep in reversed(range(len(self._checkpoints.steps()))):
+        for keep in reversed(range(len(self._checkpoints.replaceable()))):
             if free_disk_bytes(self._run) >= _with_overhead(size):
                 return
             if keep == 0:
@@ -108,11 +118,16 @@ class Saver:
 
 
 def check_disk(
-    config: TrainConfig, newest: Checkpoint | None, parameters: int, last_step: int, export_bytes: int
+    config: TrainConfig,
+    checkpoints: Checkpoints,
+    newest: Checkpoint | None,
+    parameters: int,
+    last_step: int,
+    export_bytes: int,
 ) -> None:
     """Refuses a run whose checkpoints will not fit, and names the settings with which they would."""
     run = Path(config.output)
-    present = Checkpoints(run).sizes()
+    present = checkpoints.sizes()
     room = free_disk_bytes(run) + sum(present)
     first_step, every = newest.step if newest else 0, config.save_every
     saves = 1 + (max((last_step - 1) // every - first_step // every, 0) if every else 0)

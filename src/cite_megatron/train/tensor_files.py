@@ -10,23 +10,26 @@ index, `.metadata`, to plain pickle, which would call whatever the file names. T
 
 import json
 import pickle
+import stat
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from cite_megatron.checksums import checksum
+from cite_megatron.checksums import checksum, new_checksum
 from cite_megatron.durable import naming, sync
-from cite_megatron.errors import DamagedError
+from cite_megatron.errors import DamagedError, UnsupportedError
 from cite_megatron.train.processes import Processes
 
 if TYPE_CHECKING:
@@ -90,6 +93,23 @@ def load_state(trainer: "Trainer", folder: Path, step: int) -> None:
     read_pieces(folder, _pieces(trainer, trainer.optimizer.shards, step, torch.float32))
     trainer.optimizer.set_step(step)
     trainer.optimizer.publish()
+
+
+def first_not_finite(tensors: Iterable[tuple[str, torch.Tensor]]) -> str | None:
+    """The name of the first that holds a NaN or an infinity. It copies none, and waits for a device once."""
+    bounds = [(name, bound.float()) for name, each in tensors if each.numel() for bound in each.aminmax()]
+    finite = torch.stack([bound for _, bound in bounds]).isfinite().tolist() if bounds else []
+    return next((name for (name, _), is_finite in zip(bounds, finite, strict=True) if not is_finite), None)
+
+
+def write_safetensors(file: Path, tensors: dict[str, torch.Tensor]) -> None:
+    file.touch()
+    mode = stat.S_IMODE(file.stat().st_mode)
+    try:
+        save_file(tensors, file, {"format": "pt"})
+    except SafetensorError as error:  # it turns the system's errors into text
+        raise UnsupportedError(f"{file}: {error}; free some space and run the same command again") from None
+    file.chmod(mode)  # safetensors makes its file private, and a model is read by others too
 
 
 def file_names(ranks: int) -> list[str]:
@@ -158,29 +178,51 @@ class _RankFile:
     checksum: str
 
 
+class _Stream:
+    """Takes a checksum of what it is given to write, against which the file can be read back."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.checksum, self.flush = file, new_checksum(), file.flush
+        self._fault: OSError | None = None
+
+    def write(self, content: bytes) -> int:
+        self.checksum.update(content)
+        try:
+            return self._file.write(content)
+        except OSError as error:
+            self._fault = error
+            raise
+
+    def save(self, value: Any) -> tuple[int, int]:
+        """Returns its start and its size."""
+        start = self._file.tell()
+        try:
+            torch.save(value, self)  # type: ignore[arg-type]
+        except RuntimeError as error:  # after a failed write, torch fails again in closing its archive
+            raise self._fault or error from None
+        return start, self._file.tell() - start
+
+
 def _write_share(file: Path, pieces: Iterable[Piece], objects: Mapping[str, Any]) -> _RankFile:
     items, places = [], []
-    with naming(file), file.open("wb") as stream:
+    with naming(file), file.open("wb") as opened:
+        stream = _Stream(opened)
+
+        def add(item: WriteItem, value: Any) -> None:
+            start, size = stream.save(value)
+            items.append(item)
+            places.append(WriteResult(item.index, size, _StorageInfo(file.name, start, size)))
+
         for key, value in objects.items():
-            start, index = stream.tell(), MetadataIndex(key)
-            torch.save(value, stream)
-            size = stream.tell() - start
-            items.append(WriteItem(index, WriteItemType.BYTE_IO))
-            places.append(WriteResult(index, size, _StorageInfo(file.name, start, size)))
+            add(WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO), value)
         for piece in pieces:
-            start, index = stream.tell(), MetadataIndex(piece.key, piece.offset)
-            try:
-                torch.save(piece.on_host().values, stream)
-            except RuntimeError as error:  # after a failed write, torch fails again in closing its archive
-                raise error.__context__ or error from None
-            size = stream.tell() - start
             layout = TensorWriteData(
                 piece.chunk, TensorProperties(piece.stored_type), torch.Size(piece.whole_shape)
             )
-            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=layout))
-            places.append(WriteResult(index, size, _StorageInfo(file.name, start, size)))
+            index = MetadataIndex(piece.key, piece.offset)
+            add(WriteItem(index, WriteItemType.SHARD, tensor_data=layout), piece.on_host().values)
     sync(file)
-    return _RankFile(items, places, checksum(file))
+    return _RankFile(items, places, stream.checksum.hexdigest())
 
 
 def _write_index(folder: Path, shares: Sequence[_RankFile]) -> dict[str, str]:
@@ -192,7 +234,8 @@ def _write_index(folder: Path, shares: Sequence[_RankFile]) -> dict[str, str]:
     with naming(folder):
         _Writer(folder).finish(index, [share.places for share in shares])
         (folder / _FORMAT).write_text(json.dumps(backends))
-        torch.save({}, folder / _COMMON_STATE)  # megatron's loader asks for this file, and ours never does
+        with (folder / _COMMON_STATE).open("wb") as common:
+            _Stream(common).save({})  # megatron's loader asks for this file, and ours never does
     return {name: checksum(folder / name) for name in (_INDEX, _COMMON_STATE, _FORMAT)}
 
 

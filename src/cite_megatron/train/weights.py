@@ -1,27 +1,29 @@
 """A run's weights at one checkpoint, under a Hugging Face text model's names, with any adapters merged in."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from pathlib import Path
+from typing import Literal
 
 import torch
 
-from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.errors import DamagedError, DivergedError, InputError
 from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.mapping import DOWN, EMBEDDING, HEAD, UP, adapter_shapes, checked_targets
 from cite_megatron.model.pretrained import Pretrained, StoredTensor, read_tensor
 from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
 from cite_megatron.train.run import MODEL_FILES, START, Run
-from cite_megatron.train.tensor_files import Piece, read_pieces
+from cite_megatron.train.tensor_files import Piece, first_not_finite, read_pieces
+
+StoredType = Literal["base", "float32", "bfloat16", "float16"]  # "base": as the base model has each tensor
 
 
 class RunWeights:
-    """What the run did not train is read from its base model, which is at `base` if it has moved."""
+    """What the run did not train is read from its base model, which `open_base` gives if it is needed."""
 
-    def __init__(self, run: Run, step: int | None, base: str | Path | None) -> None:
+    def __init__(self, run: Run, step: int | None, open_base: Callable[[], Pretrained]) -> None:
         self.run, self.checkpoint = run, _checkpoint(run, step)
         self.lora = run.start["settings"].get("lora")
-        self.base_source = str(base or run.start.get("base_source"))
+        self._open_base = open_base
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -31,48 +33,58 @@ class RunWeights:
     def targets(self) -> tuple[str, ...]:
         return checked_targets(self.architecture, tuple(self.lora["targets"]))
 
-    def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        """In the base model's types."""
+    @cached_property
+    def base(self) -> Pretrained:
+        return self._open_base()
+
+    @cached_property
+    def base_tensors(self) -> dict[str, StoredTensor]:
+        return self.base.tensors()
+
+    def type_of(self, name: str, dtype: StoredType) -> torch.dtype:
+        return getattr(torch, self.run.start["tensors"][name]["dtype"] if dtype == "base" else dtype)
+
+    def read(self, names: Iterable[str], dtype: StoredType) -> dict[str, torch.Tensor]:
         start, names = self.run.start, list(names)
         # Some tied models store their head as well, and then so does their export.
         if start["tied"] and HEAD in names:
-            head = self.read([EMBEDDING])[EMBEDDING]
-            return {HEAD: head, **self.read(name for name in names if name != HEAD)}
+            head = self.read([EMBEDDING], dtype)[EMBEDDING]
+            return {HEAD: head, **self.read((name for name in names if name != HEAD), dtype)}
         frozen = [name for name in names if self.lora or name in start.get("untrained", ())]
-        described = {name: start["tensors"][name] for name in names if name not in frozen}
-        empty = {
-            name: torch.empty(t["shape"], dtype=getattr(torch, t["dtype"])) for name, t in described.items()
+        values = {
+            name: torch.empty(start["tensors"][name]["shape"], dtype=self.type_of(name, dtype))
+            for name in names
+            if name not in frozen
         }
-        return self._trained(empty) | {
-            name: self._merged(name, read_tensor(self._base, name)) for name in frozen
-        }
+        self._fill(values)
+        values |= {name: self._merged(name).to(self.type_of(name, dtype)) for name in frozen}
+        return self.finite(values)
 
     @cached_property
     def adapters(self) -> dict[str, torch.Tensor]:
         shapes = adapter_shapes(self.architecture, self.lora["rank"], self.targets) if self.lora else {}
-        return self._trained({name: torch.empty(shape) for name, shape in shapes.items()})
-
-    def _trained(self, values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        read_pieces(self.checkpoint.folder, [Piece.whole(f"weights.{n}", each) for n, each in values.items()])
+        self._fill(values := {name: torch.empty(shape) for name, shape in shapes.items()})
         return values
 
-    def _merged(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+    def finite(self, values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        if name := first_not_finite(values.items()):
+            narrow = values[name].dtype == torch.float16
+            raise DivergedError(
+                f"{self.checkpoint.folder}: {name} is not finite"
+                + (" in float16; give another --dtype" if narrow else "; export an earlier --step")
+            )
+        return values
+
+    def _fill(self, values: dict[str, torch.Tensor]) -> None:
+        if values:
+            read_pieces(self.checkpoint.folder, [Piece.whole(f"weights.{n}", t) for n, t in values.items()])
+
+    def _merged(self, name: str) -> torch.Tensor:
+        weight = read_tensor(self.base_tensors, name)
         down, up = (self.adapters.get(name.removesuffix("weight") + part) for part in (DOWN, UP))
         if down is None or up is None:
             return weight
-        return weight.float().addmm(up, down, alpha=self.lora["alpha"] / self.lora["rank"]).to(weight.dtype)
-
-    @cached_property
-    def _base(self) -> dict[str, StoredTensor]:
-        advice = f"{self.run.path} needs its base model's other weights; give that model with --base"
-        try:
-            model = Pretrained.open(self.base_source)
-            tensors = model.tensors()
-        except InputError as error:
-            raise InputError(f"{advice} ({error})") from None
-        if model.fingerprint(tensors) != self.run.start["inputs"]["model"]:
-            raise InputError(f"{advice} ({self.base_source} is another model)")
-        return tensors
+        return weight.float().addmm(up, down, alpha=self.lora["alpha"] / self.lora["rank"])
 
 
 def _checkpoint(run: Run, step: int | None) -> Checkpoint:
@@ -84,11 +96,14 @@ def _checkpoint(run: Run, step: int | None) -> Checkpoint:
                 f"{run.path}: not finished; train again to finish it, or give --step (kept: {kept})"
             )
         step = run.manifest["steps"]
-    elif step not in checkpoints.steps():
-        raise InputError(f"{run.path}: has no checkpoint of step {step}; give one that is kept ({kept})")
+    if step not in checkpoints.steps():
+        raise InputError(
+            f"{run.path}: has no checkpoint of step {step}; give a --step that is kept ({kept}), "
+            "or use an export that was made earlier"
+        )
     try:
         checkpoint = Checkpoint.open(checkpoints.folder(step))
         checkpoint.verify()
     except DamagedError as error:
-        raise DamagedError(f"{error}; the run's train command makes the checkpoint anew") from None
+        raise DamagedError(f"{error}; the run's train command makes it anew from an earlier one") from None
     return checkpoint
