@@ -1,6 +1,5 @@
 """Which pairs a build draws, and how it cuts them."""
 
-import itertools
 import json
 from collections import Counter
 
@@ -62,7 +61,7 @@ def test_tokens_gives_just_enough_pairs(build, settings):
 
 
 def test_tokens_are_reached_even_if_the_estimate_is_far_off(build, monkeypatch):
-    monkeypatch.setattr("cite_megatron.dataset.build._estimate_pairs", lambda *_: 3)
+    monkeypatch.setattr("cite_megatron.dataset.size.Demand.pairs", lambda *_: 3)
     lengths = oracles.sample_lengths(build(tokens=50_000), "aware")
     assert 50_000 <= lengths.sum() < 50_000 + lengths.max()
     with pytest.raises(CiteMegatronError, match="repeats=true"):
@@ -183,51 +182,3 @@ def test_a_huge_abstract_is_cut_to_fit(build, byte_tokenizer, tmp_path, text):
     folder = build(made.write_corpus(tmp_path / "papers", papers), pairs=1, row_tokens=256)
     assert 230 < oracles.sample_lengths(folder, "aware")[0] <= 256
     oracles.assert_exact(folder, byte_tokenizer, oracles.abstracts_of(papers), {("1", "2")})
-
-
-@pytest.mark.quick
-def test_held_out_papers_are_in_no_training_sample(build, papers):
-    arms = ["aware", "unaware", "unlabelled", "topical"]
-    folder = build(pairs=3000, arms=arms, negatives="matched")
-    held = held_out(folder)
-    assert len(held) > 20
-    for arm in arms:
-        assert not oracles.papers_in(folder, arm) & held
-        assert oracles.papers_in(folder, f"heldout/{arm}") <= held
-    dataset = Dataset.open(folder)
-    ids = dataset.heldout_papers()["id"].to_pylist()
-    assert dataset.heldout_papers()["text"].to_pylist() == [papers[id]["abstract"] for id in ids]
-    edges = {(ids[citing], ids[cited]) for citing, cited in dataset.heldout_edges()}
-    assert edges == oracles.edges_of(papers) & set(itertools.product(held, held))
-    pairs = dataset.heldout_pairs().to_pylist()
-    assert Counter(pair["kind"] for pair in pairs) == {"linked": 10, "matched": 20, "uniform": 10}
-    for pair in pairs:
-        assert pair["linked"] == (frozenset((pair["first"], pair["second"])) in links_of(papers))
-        assert pair["first_text"] == papers[pair["first"]]["abstract"]
-
-
-def test_label_trials_are_held_out_samples_with_either_label(build, papers, byte_tokenizer):
-    folder = build(row_tokens=96)
-    trials = Dataset.open(folder).heldout_label_trials()
-    assert [trial.linked for trial in trials] == [True, False] * 10
-    true = [
-        trial.context_ids + (trial.linked_ids if trial.linked else trial.unlinked_ids) for trial in trials
-    ]
-    assert sorted(true) == sorted(sample[:-1] for sample in oracles.read_samples(folder, "heldout/aware"))
-
-
-def test_held_out_papers_ignore_the_training_settings(build, tmp_path):
-    other = made.write_byte_tokenizer(tmp_path / "tokenizer", added=["brain"])
-    held = held_out(build())
-    for settings in (
-        {"pairs": 2000, "linked_share": 0.8, "damping": 1, "repeats": True},
-        {"tokens": 20_000, "row_tokens": 96, "tokenizer": other},
-        {"negatives": "matched", "arms": ["topical"], "template": {"paper": "{title} {abstract}"}},
-    ):
-        assert held_out(build(**settings)) == held
-    assert held_out(build(seed=1)) != held
-
-
-def test_held_out_papers_that_give_way_leave_a_subset(build, papers):
-    fewer = held_out(build(pairs=int(1.9 * len(links_of(papers)))))
-    assert set() < fewer < held_out(build())

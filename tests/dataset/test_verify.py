@@ -16,13 +16,20 @@ from tests.dataset import made
 def test_a_sound_dataset_passes(build, corpus, tmp_path):
     (tmp_path / "ids.txt").write_text("1001\n")
     arms = ["aware", "unaware", "unlabelled", "topical"]
-    folder = build(arms=arms, row_tokens=96, papers={"min_year": 2001}, exclude=str(tmp_path / "ids.txt"))
+    folder = build(
+        arms=arms,
+        heldout_pairs=10,
+        row_tokens=96,
+        papers={"min_year": 2001},
+        exclude=str(tmp_path / "ids.txt"),
+    )
     assert "labels and tokens were not checked" in verify_dataset(folder)[-1]
     assert verify_dataset(folder, corpus, samples=None)[2:] == [
-        "1,260 pairs agree with the citation graph",
+        "1,230 pairs agree with the citation graph",
+        "so do the 15 pairs that are scored",
         "no training sample holds a held-out, excluded or filtered paper",
         "aware and unaware and unlabelled hold the same texts, the same number of times",
-        "2,100 samples have the ids of their whole text",
+        "2,050 samples have the ids of their whole text",
     ]
 
 

@@ -34,13 +34,16 @@ def build(
         str | None, typer.Option(help="uniform, or matched by topic.  [default: uniform]")
     ] = None,
     exclude: Annotated[
-        list[str] | None, typer.Option(help="Ids to leave out: a list, or PubMedQA's JSON. May be repeated.")
+        list[str] | None, typer.Option(help="A file of ids to leave out, beside PubMedQA's. May be repeated.")
     ] = None,
     config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
     workers: Annotated[
         int | None, typer.Option(help="Local threads and processes.  [default: every core]")
     ] = None,
     scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler.")] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace a dataset even if a run may still need it.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Draw pairs of papers, and write each arm as Megatron's .bin and .idx files.
@@ -68,7 +71,7 @@ def build(
     from cite_megatron.dataset.show import summary_text
 
     inputs = [each for each in arguments if each not in settings]
-    manifest = build_dataset(inputs, output, chosen, workers=workers, scheduler=scheduler)
+    manifest = build_dataset(inputs, output, chosen, workers=workers, scheduler=scheduler, replace=replace)
     print(json.dumps(manifest, indent=2) if as_json else summary_text(manifest))
 
 

@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from cite_megatron.cache import cache_folder
-from cite_megatron.dataset.config import MAX_PAIRS, BuildConfig
+from cite_megatron.dataset.config import BuildConfig
+from cite_megatron.dataset.earlier import stays
 from cite_megatron.dataset.inputs import Inputs, open_corpus
-from cite_megatron.dataset.pairs.chains import training_draws
-from cite_megatron.dataset.pairs.draws import Draws, subseed
+from cite_megatron.dataset.pairs.draws import Draws
 from cite_megatron.dataset.pairs.exclusions import find_excluded
-from cite_megatron.dataset.pairs.plan import PairPlan, plan_pairs
+from cite_megatron.dataset.pairs.plan import PairPlan, with_matches
 from cite_megatron.dataset.pairs.selection import filter_papers
+from cite_megatron.dataset.size import Demand
 from cite_megatron.dataset.sources import Sources
 from cite_megatron.dataset.store.heldout import write_heldout
 from cite_megatron.dataset.store.reader import stem
@@ -30,20 +31,31 @@ from cite_megatron.dataset.tokens.exactness import find_fault
 from cite_megatron.dataset.tokens.reference import Reference, open_reference
 from cite_megatron.dataset.tokens.samples import Samples, Split
 from cite_megatron.dataset.tokens.texts import Texts
-from cite_megatron.dataset.tokens.tokenizer import loading_tokenizer
-from cite_megatron.errors import SettingsError, UnsupportedError
+from cite_megatron.dataset.tokens.tokenizer import Tokenizer, loading_tokenizer
+from cite_megatron.errors import UnsupportedError
 from cite_megatron.progress import log, progress
-from cite_megatron.results import read_manifest, staged
+from cite_megatron.results import locked, publish, read_manifest
 from cite_megatron.workers import worker_count
 
-_PILOT_PAIRS = 512  # of each label; their mean length is within about 1% of the whole's
+
+@dataclass(frozen=True)
+class _Opened:
+    """What a build reads, and which of its papers it may use."""
+
+    draws: Draws
+    tokenizer: Tokenizer
+    usable: np.ndarray
+    filtered: int
+    excluded: np.ndarray
+    exclusions: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class _Composed:
     composer: Composer
     training: Split
-    heldout: Split
+    scored: Split
+    watched: Split
     arms: dict[str, Samples]  # by the name of their files
 
 
@@ -54,79 +66,78 @@ def build_dataset(
     *,
     workers: int | None = None,
     scheduler: str | None = None,
+    replace: bool = False,
 ) -> dict[str, Any]:
-    """Writes the dataset at `output`, from a corpus folder or from input files, and returns its manifest."""
+    """Writes the dataset at `output`, from a corpus folder or from input files, and returns its manifest.
+
+    A dataset there that a run may still need stays, unless `replace` is set.
+    """
+    output = Path(output)
+    with locked(output, "dataset", replace=True):
+        opened = _open(inputs, config, workers, scheduler)
+        if replace or not stays(output, config, opened.draws.corpus, opened.tokenizer.fingerprint):
+            with publish(output) as folder:
+                _write(opened, config, folder, output, scheduler)
+    return read_manifest(output)
+
+
+def check_build(
+    inputs: Inputs, config: BuildConfig, output: str | Path | None = None, workers: int | None = None
+) -> None:
+    """Raises as `build_dataset` would if the corpus, the memory or the disk at `output` cannot give this."""
+    opened = _open(inputs, config, workers, None)
+    demand = Demand(opened.draws, opened.usable, Encoder(opened.tokenizer, fast=False), config)
+    demand.plan(demand.pairs(), None if output is None else Path(output))
+
+
+def _open(inputs: Inputs, config: BuildConfig, workers: int | None, scheduler: str | None) -> _Opened:
     threads, cache = worker_count(workers), cache_folder(config.cache)
-    with staged(Path(output), "dataset") as folder, loading_tokenizer(config.tokenizer, cache) as loading:
+    with loading_tokenizer(config.tokenizer, cache) as loading:
         corpus = open_corpus(inputs, cache, workers, scheduler)
-        sources = Sources(corpus, config.applied_template)
         excluded, exclusions = find_excluded(corpus, config.exclude, config.keep_pubmedqa)
         usable = filter_papers(corpus, config, threads)
         filtered = corpus.papers - int(np.count_nonzero(usable))
         usable[excluded] = False
-
         import_fast_library()
         tokenizer = loading.result()
-        with open_reference(tokenizer, threads) as reference:
-            encoder = Encoder.fastest(tokenizer, parallel=threads > 1)
-            draws = Draws(sources, config.form, threads)
-            pairs = int(config.pairs or _estimate_pairs(draws, usable, encoder, config))
-            while True:
-                plan = plan_pairs(draws, usable, config, pairs, _spare_pairs(pairs, config))
-                composed = _compose_exactly(
-                    plan, sources, encoder, reference, config, folder, threads, scheduler
-                )
-                lengths = composed.training.aware.runs.sample_lengths()
-                if lengths.sum(dtype=np.int64) >= int(config.tokens or 0):
-                    break
-                pairs = max(pairs + 1, math.ceil(int(config.tokens or 0) / lengths.mean()))
-
-        texts = composed.composer.texts
-        writer = DatasetWriter(folder, tokenizer, config.row_tokens, config.seed)
-        with _writing_arms(writer, texts, composed.arms, threads):
-            heldout = write_heldout(writer, texts, composed.heldout, plan.heldout_papers)
-        if len(excluded):
-            writer.write_table("excluded", pa.table({"id": sources.ids(excluded)}))
-        settings = {**config.recorded(), "exclude": [Path(file).name for file in config.exclude]}
-        body = {
-            "corpus": {"fingerprint": corpus.fingerprint, "papers": corpus.papers, "edges": corpus.edges},
-            "settings": settings,
-            "template": sources.template.recorded(),
-            "encoding": {"fast_library": texts.encoder.fast, "spliced": composed.composer.splice},
-            "filtered_papers": filtered,
-            "excluded": exclusions,
-            "training": composed.training.counts(),
-            "heldout": heldout,
-            **({"similarity": plan.similarity} if plan.similarity else {}),
-        }
-        writer.finish(config.tokenizer, config.arms, body)
-    return read_manifest(Path(output))
+    draws = Draws(Sources(corpus, config.applied_template), config.form, threads)
+    return _Opened(draws, tokenizer, usable, filtered, excluded, exclusions)
 
 
-def _spare_pairs(pairs: int, config: BuildConfig) -> int:
-    """Drawn in case pairs turn out shorter than was estimated, which spares a second attempt."""
-    return 0 if config.tokens is None else math.ceil(0.06 * pairs + 4 * math.sqrt(pairs))
+def _write(opened: _Opened, config: BuildConfig, folder: Path, output: Path, scheduler: str | None) -> None:
+    draws, tokens = opened.draws, int(config.tokens or 0)
+    sources, corpus, threads = draws.sources, draws.corpus, draws.threads
+    with open_reference(opened.tokenizer, threads) as reference:
+        encoder = Encoder.fastest(opened.tokenizer, parallel=threads > 1)
+        demand = Demand(draws, opened.usable, encoder, config)
+        pairs = demand.pairs()
+        while True:
+            plan = demand.plan(pairs, output)
+            plan = with_matches(plan, draws, config) if config.matches else plan
+            composed = _compose_exactly(plan, sources, encoder, reference, config, folder, threads, scheduler)
+            lengths = composed.training.aware.runs.sample_lengths()
+            if lengths.sum(dtype=np.int64) >= tokens:
+                break
+            pairs = max(pairs + 1, math.ceil(tokens / lengths.mean()))
 
-
-def _estimate_pairs(draws: Draws, usable: np.ndarray, encoder: Encoder, config: BuildConfig) -> int:
-    """How many pairs give `config.tokens`, going by a pilot draw."""
-    template, seed = draws.sources.template, subseed(config.seed, "pilot")
-    draws = training_draws(draws, size := config.papers_per_sample)
-    pilots = [
-        (draws.linked(usable, _PILOT_PAIRS, seed), template.linked, config.linked_share),
-        (draws.unlinked(usable, _PILOT_PAIRS, seed), template.unlinked, 1 - config.linked_share),
-    ]
-    mean = 0.0
-    for pairs, label, share in pilots:
-        if len(pairs) == 0:  # planning says why, if they are needed
-            continue
-        texts = draws.sources.texts(pairs.ravel()).to_pylist()
-        samples = [template.chain(texts[start : start + size], label) for start in range(0, len(texts), size)]
-        mean += share * np.mean([min(len(ids), config.row_tokens) for ids in encoder.sample_ids(samples)])
-    needed = math.ceil(int(config.tokens or 0) / mean) if mean else 2
-    if needed > MAX_PAIRS:
-        raise SettingsError(f"tokens is {config.tokens:,}, which is over {MAX_PAIRS:,} pairs; ask for fewer")
-    return needed
+    texts = composed.composer.texts
+    writer = DatasetWriter(folder, opened.tokenizer, config.row_tokens, config.seed)
+    with _writing_arms(writer, texts, composed.arms, threads):
+        heldout = write_heldout(writer, texts, plan, composed.scored, composed.watched)
+    if len(opened.excluded):
+        writer.write_table("excluded", pa.table({"id": sources.ids(opened.excluded)}))
+    body = {
+        "corpus": {"fingerprint": corpus.fingerprint, "papers": corpus.papers, "edges": corpus.edges},
+        "settings": {**config.recorded(), "exclude": [Path(file).name for file in config.exclude]},
+        "template": sources.template.recorded(),
+        "encoding": {"fast_library": texts.encoder.fast, "spliced": composed.composer.splice},
+        "filtered_papers": opened.filtered,
+        "excluded": opened.exclusions,
+        "training": composed.training.counts(),
+        "heldout": heldout,
+        **({"similarity": plan.similarity} if plan.similarity else {}),
+    }
+    writer.finish(config.tokenizer, config.arms, body)
 
 
 def _compose_exactly(
@@ -163,15 +174,15 @@ def _compose_exactly(
 
 
 def _compose(plan: PairPlan, composer: Composer, cache: TokenCache, config: BuildConfig) -> _Composed:
-    training_slots, heldout_slots = composer.texts.load([plan.training.all(), plan.heldout.all()], cache)
-    training = Split(composer, plan.training, training_slots, config)
-    heldout = Split(composer, plan.heldout, heldout_slots, config)
+    parts = plan.training, plan.scored.pairs, plan.watched.pairs
+    slots = composer.texts.load([pairs.all() for pairs in parts], cache)
+    training, scored, watched = (Split(composer, *each, config) for each in zip(parts, slots, strict=True))
     if config.tokens is not None:
         training.trim(int(config.tokens), config.linked_share)
     arms: dict[str, Samples] = {arm.name: training.arm(arm) for arm in config.written_arms}
-    if len(heldout.aware):
-        arms |= {stem(arm.name, heldout=True): heldout.arm(arm) for arm in config.written_arms}
-    return _Composed(composer, training, heldout, arms)
+    if len(watched.aware):
+        arms |= {stem(arm.name, heldout=True): watched.arm(arm) for arm in config.written_arms}
+    return _Composed(composer, training, scored, watched, arms)
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from cite_megatron.dataset.store.reader import Dataset, stem
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.rules import RULES
 from cite_megatron.durable import naming
-from cite_megatron.errors import UnsupportedError
+from cite_megatron.errors import InputError, UnsupportedError
 from cite_megatron.progress import progress
-from cite_megatron.results import staged, write_manifest
+from cite_megatron.results import MANIFEST, read_manifest, staged, write_manifest
 from cite_megatron.settings import checked
 
 Format = Literal["jsonl", "megatron"]
@@ -33,6 +33,8 @@ def export_dataset(dataset: str | Path, output: str | Path, *, format: Format = 
         raise UnsupportedError(f"{dataset}: trains on part of each sample, which neither format can say")
     total = sum(len(source.index(*part).lengths) for part in parts)
     with staged(Path(output), "export") as folder, progress("exporting", total) as advance:
+        if (Path(output) / MANIFEST).exists() and "run" in read_manifest(Path(output)):
+            raise InputError(f"{output}: holds a trained model; give another folder for the dataset's export")
         for part in parts:
             source.checked(f"{stem(*part)}.bin", thorough=True)
             (prefix := folder / stem(*part)).parent.mkdir(exist_ok=True)

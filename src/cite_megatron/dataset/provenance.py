@@ -1,8 +1,9 @@
 """What decides a dataset's content."""
 
 from pathlib import Path
+from typing import Any
 
-from cite_megatron.checksums import checksum
+from cite_megatron.checksums import digest
 from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.provenance import Provenance, library_versions
 
@@ -15,14 +16,19 @@ def build_provenance(config: BuildConfig, corpus_fingerprint: str, tokenizer_fin
 
     It opens no corpus, so `corpus_fingerprint` may be any digest of what decides the corpus.
     """
-    settings = {**config.recorded(), "template": config.applied_template.recorded()}
-    idle = ["tokenizer", "exclude", *([] if config.matches else ["matching"])]
     return Provenance(
-        settings={name: value for name, value in settings.items() if name not in idle},
+        settings=deciding_settings(config),
         inputs={
             "corpus": corpus_fingerprint,
             "tokenizer": tokenizer_fingerprint,
-            "exclude": sorted(checksum(Path(file).expanduser()) for file in config.exclude),
+            "exclude": sorted(digest(Path(file).expanduser()) for file in config.exclude),
         },
         versions={"build": BUILD_VERSION, **library_versions("gigatoken", "tokenizers")},
     )
+
+
+def deciding_settings(config: BuildConfig) -> dict[str, Any]:
+    """Those that can change a dataset, less the ones that name a file."""
+    settings = {**config.recorded(), "template": config.applied_template.recorded()}
+    idle = ["tokenizer", "exclude", *([] if config.matches else ["matching"])]
+    return {name: value for name, value in settings.items() if name not in idle}

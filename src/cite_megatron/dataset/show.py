@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cite_megatron.dataset.store.reader import Dataset
+from cite_megatron.dataset.store.reader import WATCHED, Dataset
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.rules import RULES
@@ -49,10 +49,12 @@ def summary_text(manifest: dict[str, Any]) -> str:
     if "training" in manifest:
         training, heldout, settings = manifest["training"], manifest["heldout"], manifest["settings"]
         drawn = f"chains of {size}" if (size := settings.get("papers_per_sample")) else "pairs"
+        held = heldout.get("reserved", heldout["papers"])
+        watched = f" and {heldout[WATCHED]['pairs']:,} for training to watch" if WATCHED in heldout else ""
         lines += [
             f"{training['linked']:,} linked and {training['unlinked']:,} {settings['negatives']} "
             f"unlinked {drawn}; {training['cut_pairs']:,} cut to fit a row",
-            f"held out: {heldout['pairs']:,} pairs, from {heldout['papers']:,} papers",
+            f"held out: {held:,} papers, with {heldout['pairs']:,} pairs to score{watched}",
             f"of the corpus's {manifest['corpus']['papers']:,} papers, {manifest['filtered_papers']:,} "
             f"fail the filters and {manifest['excluded']['papers']:,} are excluded",
         ]

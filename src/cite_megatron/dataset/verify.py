@@ -16,9 +16,10 @@ from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.arms import ARMS, AWARE, Arm
 from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.dataset.inputs import Inputs, open_corpus
+from cite_megatron.dataset.pairs.heldout import mask_of
 from cite_megatron.dataset.pairs.selection import divide_by_time, filter_papers
 from cite_megatron.dataset.sources import Sources
-from cite_megatron.dataset.store.reader import Dataset, stem
+from cite_megatron.dataset.store.reader import HELDOUT, Dataset, stem
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.exactness import spread
@@ -95,8 +96,11 @@ def _check_against(
     if "excluded.parquet" in dataset.manifest["files"]:
         usable[_nodes(corpus, pq.read_table(dataset.checked("excluded.parquet"))["id"])] = False
     sides = divide_by_time(corpus, usable, config.heldout_from_year, worker_count(None))
-    held = np.zeros(corpus.papers, bool)
-    held[_nodes(corpus, dataset.heldout_papers()["id"])] = True
+    scored, watched = (
+        mask_of(corpus, _nodes(corpus, ids))
+        for ids in (dataset.heldout_papers()["id"], dataset.watched_ids())
+    )
+    places = {False: ~scored & ~watched, True: watched}
 
     texts: dict[bool, np.ndarray] = {}
     labelled = tokenised = 0
@@ -106,7 +110,7 @@ def _check_against(
         listed = _read_listed(dataset, sources, arm, heldout)
         listed.require(usable[listed.papers].all(axis=1), "holds a paper that is excluded or filtered out")
         listed.require(sides[heldout][listed.papers].all(axis=1), "is on the wrong side of heldout_from_year")
-        listed.require((held[listed.papers] == heldout).all(axis=1), "mixes held-out and training papers")
+        listed.require(places[heldout][listed.papers].all(axis=1), "mixes held-out and training papers")
         if arm.together:
             _check_labels(dataset, sources, listed, config.repeats)
             labelled += listed.papers[:, 1:].size
@@ -114,10 +118,21 @@ def _check_against(
             raise _fault(listed.file, "its texts are not those of the other arms")
         tokenised += _check_tokens(dataset, sources, listed, samples)
     yield f"{labelled:,} pairs agree with the citation graph"
+    yield f"so do the {_check_scored(dataset, corpus, scored & sides[True]):,} pairs that are scored"
     yield "no training sample holds a held-out, excluded or filtered paper"
     if len(alike) > 1:
         yield f"{' and '.join(alike)} hold the same texts, the same number of times"
     yield f"{tokenised:,} samples have the ids of their whole text"
+
+
+def _check_scored(dataset: Dataset, corpus: Corpus, scored: np.ndarray) -> int:
+    """The pairs that `eval` asks about are in no arm."""
+    pairs, file = dataset.heldout_pairs(), dataset.path / HELDOUT / "pairs.parquet"
+    first, second = (_nodes(corpus, pairs[name]) for name in PLACES[:2])
+    _require(file, (first >= 0) & (second >= 0) & scored[first] & scored[second], "pair {} is not held out")
+    linked = _cites(corpus, first, second) | _cites(corpus, second, first)
+    _require(file, linked == pairs["linked"].to_numpy(), "pair {} has a label that the graph contradicts")
+    return len(pairs)
 
 
 def _check_rows(dataset: Dataset, arm: str, heldout: bool) -> None:

@@ -1,6 +1,5 @@
 """Decides every pair of a dataset, before any text is read."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +18,7 @@ from cite_megatron.dataset.pairs.draws import (
     repeated,
     subseed,
 )
-from cite_megatron.dataset.pairs.heldout import MAX_SHARE, draw_neighbourhoods, first_papers
+from cite_megatron.dataset.pairs.heldout import MAX_SHARE, choose_heldout, mask_of
 from cite_megatron.dataset.pairs.matching import Matcher
 from cite_megatron.dataset.pairs.selection import divide_by_time
 from cite_megatron.errors import InputError, SettingsError
@@ -29,10 +28,20 @@ _COUNTABLE_EDGES = 20_000_000  # an exact maximum for a larger graph is not wort
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """One share of the held-out papers."""
+
+    papers: np.ndarray  # those that the dataset lists, ascending
+    pairs: Pairs
+
+
+@dataclass(frozen=True)
 class PairPlan:
     training: Pairs
-    heldout: Pairs
-    heldout_papers: np.ndarray  # ascending
+    allowed: np.ndarray  # whether training may hold each paper
+    scored: HeldOut
+    watched: HeldOut
+    reserved: int  # how many papers are held out, listed or not
     similarity: dict[str, Any] | None = None
 
 
@@ -40,51 +49,57 @@ class _Shortage(InputError):
     """The allowed papers do not give the pairs that were asked for."""
 
 
+class TooFewLinks(_Shortage):
+    def __init__(self, available: int, needed: int) -> None:
+        super().__init__(f"{needed:,} linked samples are needed, and the corpus has at most {available:,}")
+        self.available, self.needed = available, needed
+
+
 def plan_pairs(draws: Draws, usable: np.ndarray, config: BuildConfig, pairs: int, spare: int = 0) -> PairPlan:
-    """`pairs` training pairs, and up to `spare` more. The held-out papers give way if training needs them."""
-    count, seed = math.ceil(config.heldout_pairs / 2), subseed(config.seed, "held-out papers")
-    trainable, holdable = divide_by_time(draws.corpus, usable, config.heldout_from_year, draws.threads)
-    share = MAX_SHARE if config.heldout_from_year is None else 1
-    held = chosen = draw_neighbourhoods(draws.sources, holdable, count, share, seed, draws.threads)
-    if config.heldout_from_year is not None and count and len(held) == 0:
-        raise InputError(
-            f"{draws.corpus.path}: too few of its {np.count_nonzero(holdable):,} usable papers from "
-            f"{config.heldout_from_year} on cite each other to be held out; lower heldout_from_year"
-        )
+    """`pairs` training pairs, and up to `spare` more. The held-out papers give way if training needs them.
+
+    All negatives are uniform; `with_matches` replaces them.
+    """
+    corpus, year = draws.corpus, config.heldout_from_year
+    trainable, holdable = divide_by_time(corpus, usable, year, draws.threads)
+    share, seed = MAX_SHARE if year is None else 1, subseed(config.seed, "held-out papers")
+    shares = choose_heldout(draws.sources, holdable, config.heldout_pairs, share, seed)
+    chosen = sum(len(each.papers) for each in shares)
     samples = training_draws(draws, config.papers_per_sample)
     while True:
-        is_held = np.zeros_like(usable)
-        is_held[held] = True
-        allowed = trainable & ~is_held
+        held = np.concatenate([each.papers for each in shares])
+        allowed = trainable & ~mask_of(corpus, held)
         try:
             training = _draw_training(samples, allowed, config, pairs, spare)
             break
         except _Shortage:
-            if len(held) == len(chosen):
+            if len(held) == chosen:
                 _draw_training(samples, trainable, config, pairs, 0)  # raises if giving way cannot help
-            held = first_papers(held, len(held) // 2)
-    if len(held) < len(chosen):
-        log.warning("holding out %d papers, not %d: training needs the others", len(held), len(chosen))
-    plan = PairPlan(training, _draw_heldout(draws, is_held, config), np.sort(held))
-    if config.matches:
-        plan = _with_matches(plan, draws, allowed, is_held, config)
-    found = len(plan.heldout.linked) + len(plan.heldout.negatives)
+            shares = [each.first(len(each.papers) * 3 // 4) for each in shares]
+    if len(held) < chosen:
+        log.warning("holding out %d papers, not %d: training needs the others", len(held), chosen)
+    scored, watched = (_draw_heldout(draws, each.listed(), config) for each in shares)
+    found = len(scored.pairs.linked) + len(scored.pairs.negatives)
+    if year is not None and config.heldout_pairs > 1 and found == 0:
+        raise InputError(
+            f"{corpus.path}: too few of its {np.count_nonzero(holdable):,} usable papers from {year} on "
+            "cite each other to be held out; lower heldout_from_year"
+        )
     if found < config.heldout_pairs - 1:
         log.info("holding out %d pairs, not %d: the corpus has no more to spare", found, config.heldout_pairs)
-    return plan
+    return PairPlan(training, allowed, scored, watched, len(held))
 
 
 def _draw_training(draws: Draws, allowed: np.ndarray, config: BuildConfig, pairs: int, spare: int) -> Pairs:
-    """Negatives are uniform here; matched ones replace them later."""
     corpus, share = draws.corpus, config.linked_share
     needed, wanted = linked_count(pairs, share), linked_count(pairs + spare, share)
     if needed > corpus.edges > _COUNTABLE_EDGES and not config.repeats and draws.form == "abstracts":
-        raise _too_few_linked(config, corpus.edges, needed)
+        raise TooFewLinks(corpus.edges, needed)
     linked = draws.linked(allowed, max(wanted, 1), subseed(config.seed, "linked"), config.damping)
     if len(linked) == 0:
         raise _Shortage(_no_links_message(draws, allowed, config))
     if len(linked) < needed and not config.repeats:
-        raise _too_few_linked(config, len(linked), needed)
+        raise TooFewLinks(len(linked), needed)
     negatives = draws.unlinked(allowed, pairs + spare - wanted, subseed(config.seed, "unlinked"))
     if len(negatives) < (min(pairs - needed, 1) if config.repeats else pairs - needed):
         advice = "ask for fewer pairs or set repeats=true" if len(negatives) else "add papers to the corpus"
@@ -97,12 +112,13 @@ def _draw_training(draws: Draws, allowed: np.ndarray, config: BuildConfig, pairs
     return _tossed(draws, linked[:wanted], negatives, subseed(config.seed, "coins"))
 
 
-def _draw_heldout(draws: Draws, held: np.ndarray, config: BuildConfig) -> Pairs:
+def _draw_heldout(draws: Draws, papers: np.ndarray, config: BuildConfig) -> HeldOut:
     """As many linked as unlinked, whatever the training share, so that guessing scores one half."""
-    count = config.heldout_pairs // 2
-    linked = draws.linked(held, count, subseed(config.seed, "held-out linked"))
+    held = mask_of(draws.corpus, papers)
+    linked = draws.linked(held, config.heldout_pairs // 2, subseed(config.seed, "held-out linked"))
     negatives = draws.unlinked(held, len(linked), subseed(config.seed, "held-out unlinked"))
-    return _tossed(draws, linked[: len(negatives)], negatives, subseed(config.seed, "held-out coins"))
+    coins = subseed(config.seed, "held-out coins")
+    return HeldOut(papers, _tossed(draws, linked[: len(negatives)], negatives, coins))
 
 
 def _tossed(draws: Draws, linked: np.ndarray, negatives: np.ndarray, seed: int) -> Pairs:
@@ -111,9 +127,7 @@ def _tossed(draws: Draws, linked: np.ndarray, negatives: np.ndarray, seed: int) 
     return Pairs(np.where(first_cites[:, None], linked, linked[:, ::-1]), first_cites, negatives)
 
 
-def _with_matches(
-    plan: PairPlan, draws: Draws, allowed: np.ndarray, held: np.ndarray, config: BuildConfig
-) -> PairPlan:
+def with_matches(plan: PairPlan, draws: Draws, config: BuildConfig) -> PairPlan:
     """`plan` has uniform negatives. Stand-ins come last, so that asking for them changes no other pair."""
     matcher = Matcher(draws.corpus, config.matching, draws.threads)
 
@@ -127,26 +141,29 @@ def _with_matches(
         matched = matcher.match(linked, papers, subseed(config.seed, purpose), avoid.astype(np.uint32))
         return repeated(matched.astype(np.int64), count)
 
-    training, heldout = plan.training, plan.heldout
+    def rematched(share: HeldOut) -> HeldOut:
+        pairs, held = share.pairs, mask_of(draws.corpus, share.papers)
+        if config.negatives == "matched":
+            found = _as_many(lambda n: match(pairs, held, n, NO_PAIRS, "negatives"), len(pairs.linked))
+            kept = slice(len(found))
+            pairs = Pairs(pairs.linked[kept], pairs.first_cites[kept], found, spares=pairs.negatives[kept])
+        if config.stand_ins:
+            found = _as_many(lambda n: match(pairs, held, n, pairs.negatives, "stand-ins"), len(pairs.linked))
+            pairs = replace(pairs, stand_ins=found)
+        return HeldOut(share.papers, pairs)
+
+    training = plan.training
     if config.negatives == "matched":
-        found = match(training, allowed, len(training.negatives), NO_PAIRS, "negatives")
+        found = match(training, plan.allowed, len(training.negatives), NO_PAIRS, "negatives")
         training = replace(training, negatives=found)
-        found = _as_many(lambda n: match(heldout, held, n, NO_PAIRS, "negatives"), len(heldout.linked))
-        kept = slice(len(found))
-        heldout = Pairs(
-            heldout.linked[kept], heldout.first_cites[kept], found, spares=heldout.negatives[kept]
-        )
     if config.stand_ins:
-        found = match(training, allowed, len(training.linked), training.negatives, "stand-ins")
+        found = match(training, plan.allowed, len(training.linked), training.negatives, "stand-ins")
         training = replace(training, stand_ins=found)
-        found = _as_many(
-            lambda n: match(heldout, held, n, heldout.negatives, "stand-ins"), len(heldout.linked)
-        )
-        heldout = replace(heldout, stand_ins=found)
     matched = [training.negatives if config.negatives == "matched" else NO_PAIRS, training.stand_ins]
     kinds = training.linked, np.concatenate(matched), plan.training.negatives
     similarity = matcher.summary(*(kind.astype(np.uint32) for kind in kinds))
-    return PairPlan(training, heldout, plan.heldout_papers, similarity)
+    scored, watched = rematched(plan.scored), rematched(plan.watched)
+    return replace(plan, training=training, scored=scored, watched=watched, similarity=similarity)
 
 
 def _as_many(match: Callable[[int], np.ndarray], count: int) -> np.ndarray:
@@ -156,15 +173,6 @@ def _as_many(match: Callable[[int], np.ndarray], count: int) -> np.ndarray:
             return match(count)
         except TooDenseError:
             count //= 2
-
-
-def _too_few_linked(config: BuildConfig, available: int, needed: int) -> _Shortage:
-    most = math.floor(available / config.linked_share)
-    drawn = "pairs" if config.papers_per_sample == 2 else "chains"
-    return _Shortage(
-        f"{needed:,} linked {drawn} are needed, and the corpus has at most {available:,}; "
-        f"ask for at most --pairs {most}, or set repeats=true"
-    )
 
 
 def _no_links_message(draws: Draws, allowed: np.ndarray, config: BuildConfig) -> str:

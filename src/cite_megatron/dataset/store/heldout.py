@@ -1,10 +1,13 @@
 """Writes the held-out papers and pairs with their text, so that evaluation needs no corpus."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
 from cite_megatron.dataset.columns import Strings, as_strings, sizes, slices
 from cite_megatron.dataset.pairs.heldout import edges_among
+from cite_megatron.dataset.pairs.plan import PairPlan
 from cite_megatron.dataset.sources import write_papers
 from cite_megatron.dataset.store.reader import (
     HELDOUT,
@@ -12,6 +15,7 @@ from cite_megatron.dataset.store.reader import (
     HELDOUT_PAIRS,
     HELDOUT_PAPERS,
     HELDOUT_TRIALS,
+    WATCHED,
     in_turn,
 )
 from cite_megatron.dataset.store.writer import DatasetWriter
@@ -19,27 +23,32 @@ from cite_megatron.dataset.tokens.samples import KINDS, LINKED, Samples, Split
 from cite_megatron.dataset.tokens.texts import WHOLE, Texts
 
 
-def write_heldout(writer: DatasetWriter, texts: Texts, split: Split, nodes: np.ndarray) -> dict[str, int]:
+def write_heldout(
+    writer: DatasetWriter, texts: Texts, plan: PairPlan, scored: Split, watched: Split
+) -> dict[str, Any]:
     """Returns the counts for the manifest."""
     corpus, template = texts.sources.corpus, texts.sources.template
+    nodes = np.union1d(plan.scored.papers, plan.watched.papers)
     papers = corpus.take(nodes, ["id", "title", "text"])
     written = write_papers(template, papers)
     edges = edges_among(corpus, nodes)
-    pairs = _pairs_table(texts, split.pairs, nodes, written)
+    table = pa.table([papers["id"], papers["title"], written], schema=HELDOUT_PAPERS)
     tables = {
-        "papers": pa.table([papers["id"], papers["title"], written], schema=HELDOUT_PAPERS),
+        "papers": table.append_column(WATCHED, pa.array(np.isin(nodes, plan.watched.papers))),
         "edges": pa.table(list(edges.T), schema=HELDOUT_EDGES),
-        "pairs": pairs,
-        "trials": _label_trials(texts, pairs.slice(0, len(split.aware)), writer.row_tokens),
+        "pairs": _pairs_table(texts, scored.pairs, nodes, written),
+        "trials": _label_trials(texts, _pairs_table(texts, watched.aware, nodes, written), writer.row_tokens),
     }
     for name, table in tables.items():
         writer.write_table(f"{HELDOUT}/{name}", table)
-    kinds = np.bincount(split.pairs.kinds, minlength=len(KINDS)).tolist()
+    kinds = np.bincount(scored.pairs.kinds, minlength=len(KINDS)).tolist()
     return {
+        "reserved": plan.reserved,
         "papers": len(nodes),
         "edges": len(edges),
-        "pairs": len(split.aware),
+        "pairs": len(scored.aware),
         **dict(zip(KINDS, kinds, strict=True)),
+        WATCHED: {"papers": len(plan.watched.papers), "pairs": len(watched.aware)},
     }
 
 

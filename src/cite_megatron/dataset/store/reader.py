@@ -25,6 +25,7 @@ Item = TypeVar("Item")
 _ALWAYS_READ_BYTES = 256 << 20
 
 HELDOUT = "heldout"
+WATCHED = "watched"  # the held-out papers that training measures itself on, and that are never scored
 HELDOUT_PAPERS = pa.schema({"id": pa.string(), "title": pa.string(), "text": pa.string()})
 HELDOUT_EDGES = pa.schema({"citing": pa.int64(), "cited": pa.int64()})
 HELDOUT_PAIRS = pa.schema(
@@ -136,18 +137,27 @@ class Dataset:
         return pq.read_table(self.checked(name)) if name in self.manifest["files"] else None
 
     def heldout_papers(self) -> pa.Table:
-        """Papers that are in no training sample. `text` is whole, and written as the template asks."""
-        return self._heldout_table("papers", HELDOUT_PAPERS)
+        """The held-out papers that are scored. `text` is whole, and written as the template asks."""
+        return (
+            self._heldout_table("papers", HELDOUT_PAPERS).select(HELDOUT_PAPERS.names).filter(self._scored())
+        )
 
     def heldout_edges(self) -> np.ndarray:
-        """Every citation among the held-out papers, as (citing, cited) rows of `heldout_papers`."""
-        return np.column_stack(self._heldout_table("edges", HELDOUT_EDGES).columns)
+        """Every citation among the scored papers, as (citing, cited) rows of `heldout_papers`."""
+        edges, scored = np.column_stack(self._heldout_table("edges", HELDOUT_EDGES).columns), self._scored()
+        return (np.cumsum(scored) - 1)[edges[scored[edges].all(axis=1)]]
 
     def heldout_pairs(self) -> pa.Table:
-        """Pairs of each `kind` (linked, uniform, matched), their texts cut to fit a row."""
+        """Pairs of scored papers, of each `kind` (linked, uniform, matched), their texts cut to fit a row."""
         return self._heldout_table("pairs", HELDOUT_PAIRS)
 
+    def watched_ids(self) -> pa.ChunkedArray:
+        """The papers of the held-out rows and label trials. In format 1 those are the scored ones."""
+        papers = self._heldout_table("papers", HELDOUT_PAPERS)
+        return papers["id"].filter(papers[WATCHED]) if WATCHED in papers.column_names else papers["id"]
+
     def heldout_label_trials(self) -> list[LabelTrial]:
+        """Of the watched papers."""
         return [LabelTrial(**trial) for trial in self._heldout_table("trials", HELDOUT_TRIALS).to_pylist()]
 
     def checked(self, name: str, thorough: bool = False) -> Path:
@@ -175,6 +185,10 @@ class Dataset:
         if arm not in self.arms:
             raise InputError(f"{self.path}: has no arm {arm!r}; its arms are {', '.join(self.arms)}")
         return stem(arm, heldout)
+
+    def _scored(self) -> np.ndarray:
+        papers = self._heldout_table("papers", HELDOUT_PAPERS)
+        return ~papers[WATCHED].to_numpy() if WATCHED in papers.column_names else np.ones(len(papers), bool)
 
     def _heldout_table(self, name: str, schema: pa.Schema) -> pa.Table:
         file = f"{HELDOUT}/{name}.parquet"
