@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from cite_megatron.corpus.ids import OTHER_KIND, SpoiltId, clean_ids, id_keys, kinds_of, spelled_as
 from cite_megatron.corpus.store import Corpus
@@ -40,7 +39,7 @@ def find_excluded(
     nodes = np.empty(0, np.int64)
     accounts: list[dict[str, Any]] = []
     if not keep_pubmedqa:
-        nodes = _with_pmids(corpus, PMIDS)
+        nodes = corpus.with_pmids(PMIDS)
         accounts.append({"name": "PubMedQA", "format": "pubmedqa", "ids": len(PMIDS), "papers": len(nodes)})
     for file in (Path(name).expanduser() for name in files):
         kind, ids = read_exclusions(file)
@@ -60,17 +59,6 @@ def find_excluded(
         nodes = np.union1d(nodes, found)
         accounts.append({"name": file.name, "format": kind, "ids": len(ids), "papers": len(found)})
     return nodes, {"files": accounts, "papers": len(nodes)}
-
-
-def _with_pmids(corpus: Corpus, pmids: tuple[str, ...]) -> np.ndarray:
-    """A paper that gives its PMID apart from its id has a number of its own, which may be another's PMID."""
-    claiming = corpus.resolve(pmids).papers
-    if not len(claiming):
-        return claiming
-    apart = corpus.ids_of_kind("pmid")
-    listed = apart["node"].filter(pc.is_in(apart["id"], pa.array(pmids))).to_numpy()
-    own = np.isin(corpus.take(claiming, ["id"])["id"].to_pylist(), pmids)
-    return claiming[np.isin(claiming, listed) | (own & ~np.isin(claiming, apart["node"].to_numpy()))]
 
 
 def read_exclusions(file: Path) -> tuple[str, list[str]]:

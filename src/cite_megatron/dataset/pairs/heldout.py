@@ -93,7 +93,7 @@ def choose_heldout(sources: Sources, usable: np.ndarray, pairs: int, share: floa
     if links == 0 or room < _FEWEST_PAPERS:
         return shares
     watched = max(int(_WATCHED_PART * room), _FEWEST_PAPERS) if room >= 2 * _FEWEST_PAPERS else 0
-    rooms, lots = (room - watched, watched), _lots(sources.corpus._keys, seed)
+    rooms, lots = (room - watched, watched), _lots(sources.corpus.keys, seed)
     # From opposite ends, so that neither share moves when the other grows.
     shares = [
         _by_lot(each, lots, usable, math.ceil(most / 2), highest)
