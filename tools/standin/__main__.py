@@ -16,6 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "standin"
+ENGINE = Path(sys.prefix, "engine")  # where tools/install_engine.sh puts Transformer Engine
 
 
 def header_folders() -> list[Path]:
@@ -56,6 +57,7 @@ def main() -> None:
         prog="python tools/standin", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--gpus", type=int, default=1, help="how many H100s to claim")
+    parser.add_argument("--engine", action="store_true", help="put Transformer Engine on the path")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     options = parser.parse_args()
     if not options.command:
@@ -66,6 +68,13 @@ def main() -> None:
         "PYTHONPATH": [HERE / "site", HERE.parent],
         "PATH": [Path(sys.executable).parent],
     }
+    if options.engine:
+        if not (ENGINE / ".installed").exists():
+            parser.error("--engine needs tools/install_engine.sh first")
+        in_front["PYTHONPATH"].append(ENGINE / "site")
+        in_front["LD_PRELOAD"] += [ENGINE / "cublas" / f"lib{name}.so.13" for name in ("cublasLt", "cublas")]
+        # cuDNN's front end opens CUDA's runtime by name, and would so pass the stand-in by.
+        os.environ |= {"CUDNN_FRONTEND_CUDART_LIB_NAME": library.name, "CUDA_CACHE_DISABLE": "1"}
     for name, paths in in_front.items():
         os.environ[name] = os.pathsep.join(map(str, filter(None, [*paths, os.environ.get(name)])))
     os.environ |= {

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 
 class Event(NamedTuple):
-    kind: str  # kernel, gemm, copy, collective, wait (of the host), or load (of a compiled kernel)
+    # kernel, gemm, copy, collective, join (another stream waits for a collective), wait (of the host), or
+    # load (of a compiled kernel)
+    kind: str
     name: str
     bytes: int  # read and written; 0 for a kernel, whose arguments the library cannot size
     flops: int

@@ -21,6 +21,7 @@ struct Layout {
 
 struct Operation {
   cublasOperation_t a = CUBLAS_OP_N, b = CUBLAS_OP_N;
+  int8_t sums_fast = 0;  // in fewer bits, which only FP8 can
 };
 
 bool is_fp8(cudaDataType type) { return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2; }
@@ -72,7 +73,8 @@ struct Gemm {
     const bool accumulates = standin::is_on_device(beta) || *static_cast<const float*>(beta) != 0;
     const std::string type = width(a.type) == 1 ? "fp8" : width(a.type) == 2 ? "bf16" : "fp32";
     const std::string name = type + " " + std::to_string(d.rows) + "x" + std::to_string(d.columns) + "x" +
-                             std::to_string(depth()) + (accumulates ? " accumulating" : "");
+                             std::to_string(depth()) + (accumulates ? " accumulating" : "") +
+                             (is_fp8(a.type) && operation.sums_fast ? " fast" : "");
     standin::record({"gemm", name, bytes(a) + bytes(b) + bytes(d) + (accumulates ? bytes(c) : 0),
                      2 * d.rows * d.columns * depth() * d.batches, accumulates ? bytes(c) + bytes(d) : 0});
     return CUBLAS_STATUS_SUCCESS;
@@ -184,6 +186,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
                                               size_t size) {
   if (which == CUBLASLT_MATMUL_DESC_TRANSA) return set(operation(handle).a, value, size);
   if (which == CUBLASLT_MATMUL_DESC_TRANSB) return set(operation(handle).b, value, size);
+  if (which == CUBLASLT_MATMUL_DESC_FAST_ACCUM) return set(operation(handle).sums_fast, value, size);
   if (which == CUBLASLT_MATMUL_DESC_A_SCALE_POINTER || which == CUBLASLT_MATMUL_DESC_B_SCALE_POINTER) {
     const void* scale = nullptr;
     const cublasStatus_t status = set(scale, value, size);

@@ -1,5 +1,5 @@
-// cuDNN's graph interface, which torch's cuDNN attention uses. Every graph gets one engine that needs no
-// workspace, so only the checks in torch and in cuDNN's front end are made.
+// cuDNN's graph interface, which Transformer Engine's attention uses. Every graph gets one engine that needs
+// no workspace, so only the checks in Transformer Engine and in cuDNN's front end are made.
 #include <cudnn.h>
 
 #include <cstdint>

@@ -15,6 +15,7 @@ namespace {
 
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local int current_device = 0;
+std::atomic<cudaError_t> lasting_error = cudaSuccess;
 
 // The H100 SXM of NVIDIA's data sheet, and compute capability 9.0 of the CUDA programming guide.
 int attribute(int which) {
@@ -74,7 +75,7 @@ cudaError_t give(Value* out, Value value) {
 
 cudaError_t wait_for(const char* what) {
   standin::record({"wait", what});
-  return cudaSuccess;
+  return lasting_error;
 }
 
 }  // namespace
@@ -88,7 +89,12 @@ void* standin::next_handle() {
 
 extern "C" {
 
-cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+// As after a kernel's bad address: every later launch and wait of the process fails. Tests plant this.
+void standin_kill_context() { lasting_error = cudaErrorIllegalAddress; }
+
+cudaError_t cudaGetLastError() {
+  return lasting_error ? lasting_error.load() : std::exchange(last_error, cudaSuccess);
+}
 cudaError_t cudaPeekAtLastError() { return last_error; }
 
 cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDART_VERSION); }
@@ -164,7 +170,15 @@ cudaError_t cudaDeviceSynchronize() { return wait_for("device"); }
 cudaError_t cudaStreamSynchronize(cudaStream_t) { return wait_for("stream"); }
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return wait_for("event"); }
 
-// Triton and torch's compiled code call the driver directly.
+// Triton, Transformer Engine and torch's compiled code call the driver directly.
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = CUDA_VERSION;
+  return CUDA_SUCCESS;
+}
+
+// NVRTC asks for the driver's private cache of compiled kernels, and does without.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 
 CUresult cuDeviceGet(CUdevice* device, int index) {
   *device = index;
@@ -182,6 +196,7 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamGetCtx(CUstream, CUcontext* context) { return cuCtxGetCurrent(context); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return cuCtxGetCurrent(context); }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {

@@ -109,7 +109,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   return cudaSuccess;
 }
 
-// The driver's side, which Triton calls. A function's handle is its name.
+// The driver's side, which Triton and Transformer Engine call. A function's handle is its name.
 
 CUresult cuModuleLoadData(CUmodule* module, const void*) {
   standin::record({"load", ""});
@@ -118,6 +118,15 @@ CUresult cuModuleLoadData(CUmodule* module, const void*) {
 }
 
 CUresult cuModuleLoad(CUmodule* module, const char*) { return cuModuleLoadData(module, nullptr); }
+
+CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) {
+  return cuModuleLoadData(module, image);
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, int, size_t) {
+  *blocks = 2;
+  return CUDA_SUCCESS;
+}
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
   *function = reinterpret_cast<CUfunction>(strdup(name));
@@ -137,6 +146,13 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   const bool valid = launch(reinterpret_cast<const char*>(function), {grid_x, grid_y, grid_z},
                             {block_x, block_y, block_z}, shared_bytes);
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                                   unsigned block_x, unsigned block_y, unsigned block_z,
+                                   unsigned shared_bytes, CUstream stream, void** arguments) {
+  return cuLaunchKernel(function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream,
+                        arguments, nullptr);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* call, CUfunction function, void** arguments, void** extra) {

@@ -5,12 +5,12 @@
 
 namespace {
 
-ncclResult_t collective(const char* name, size_t count, ncclDataType_t type) {
+ncclResult_t collective(const char* name, size_t count, ncclDataType_t type, cudaStream_t stream) {
   size_t width = 1;
   if (type == ncclFloat16 || type == ncclBfloat16) width = 2;
   if (type == ncclFloat32 || type == ncclInt32 || type == ncclUint32) width = 4;
   if (type == ncclFloat64 || type == ncclInt64 || type == ncclUint64) width = 8;
-  standin::record({"collective", name, count * width});
+  standin::record_collective(name, count * width, stream);
   return ncclSuccess;
 }
 
@@ -39,28 +39,29 @@ ncclResult_t ncclCommSplit(ncclComm_t, int, int, ncclComm_t* communicator, ncclC
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }
 
 ncclResult_t ncclAllReduce(const void*, void*, size_t count, ncclDataType_t type, ncclRedOp_t, ncclComm_t,
-                           cudaStream_t) {
-  return collective("all-reduce", count, type);
+                           cudaStream_t stream) {
+  return collective("all-reduce", count, type, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void*, void*, size_t count, ncclDataType_t type, ncclRedOp_t, ncclComm_t,
-                               cudaStream_t) {
-  return collective("reduce-scatter", count, type);
+                               cudaStream_t stream) {
+  return collective("reduce-scatter", count, type, stream);
 }
 
-ncclResult_t ncclAllGather(const void*, void*, size_t count, ncclDataType_t type, ncclComm_t, cudaStream_t) {
-  return collective("all-gather", count, type);
+ncclResult_t ncclAllGather(const void*, void*, size_t count, ncclDataType_t type, ncclComm_t,
+                           cudaStream_t stream) {
+  return collective("all-gather", count, type, stream);
 }
 
-ncclResult_t ncclBcast(void*, size_t count, ncclDataType_t type, int, ncclComm_t, cudaStream_t) {
-  return collective("broadcast", count, type);
+ncclResult_t ncclBcast(void*, size_t count, ncclDataType_t type, int, ncclComm_t, cudaStream_t stream) {
+  return collective("broadcast", count, type, stream);
 }
 
-ncclResult_t ncclSend(const void*, size_t count, ncclDataType_t type, int, ncclComm_t, cudaStream_t) {
-  return collective("send", count, type);
+ncclResult_t ncclSend(const void*, size_t count, ncclDataType_t type, int, ncclComm_t, cudaStream_t stream) {
+  return collective("send", count, type, stream);
 }
 
-ncclResult_t ncclRecv(void*, size_t count, ncclDataType_t type, int, ncclComm_t, cudaStream_t) {
-  return collective("receive", count, type);
+ncclResult_t ncclRecv(void*, size_t count, ncclDataType_t type, int, ncclComm_t, cudaStream_t stream) {
+  return collective("receive", count, type, stream);
 }
 }

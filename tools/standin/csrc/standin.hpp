@@ -30,6 +30,9 @@ struct Event {
 bool is_recording();
 void record(const Event& event);
 
+// Also notes that `stream` ends with it, so that a later wait for the stream is recorded as a join.
+void record_collective(const char* name, size_t bytes, cudaStream_t stream);
+
 // Returns `error`, and keeps it for this thread's next cudaGetLastError.
 cudaError_t fail(cudaError_t error);
 
