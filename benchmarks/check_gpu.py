@@ -21,11 +21,12 @@ from training.workload import Workload, architecture_of
 
 from cite_megatron.durable import write_json
 from cite_megatron.model.execution import Execution
-from cite_megatron.train.backends import candidates, name_of
+from cite_megatron.train.backends import name_of
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.doctor import examine_machine
 from cite_megatron.train.hardware import Hardware
 from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron
+from cite_megatron.train.selfcheck import Selection
 
 
 def check_backends(
@@ -34,8 +35,6 @@ def check_backends(
     """What the self-check drops is never trained on, so it goes to `dropped` and fails no check."""
     from training.checks import Checker
     from training.race import available_backends
-
-    from cite_megatron.train.selfcheck import fastest, try_backends
 
     hardware = Hardware.of(processes.device)
     if hardware.is_gpu:
@@ -56,10 +55,9 @@ def check_backends(
         if not hardware.is_gpu:
             yield name, checker.check(Execution(hardware.device, settings.precision))
             return
-        allowed = candidates(settings, shape, hardware, 1, work.row_tokens)
-        trials = try_backends(allowed, shape, processes, work.row_tokens)
+        selection = Selection.of(settings, shape, hardware, processes, work.row_tokens)
+        chosen, trials = selection.fastest().execution, selection.trials
         dropped.update({name_of(trial.execution): trial.failure for trial in trials if trial.failure})
-        chosen = fastest(trials)
         yield name, checker.check(chosen)
         for other in (each.execution for each in trials if not each.failure and each.execution != chosen):
             yield name_of(other), checker.compare(other)

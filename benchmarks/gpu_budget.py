@@ -8,6 +8,7 @@ rates. KEY=VALUE takes any key of docs/training.md.
 
 import argparse
 import json
+import math
 import os
 import sys
 import time
@@ -21,7 +22,7 @@ import torch
 from training.workload import MODELS, Workload, architecture_of
 
 from cite_megatron.errors import CiteMegatronError
-from cite_megatron.model.batch import Row
+from cite_megatron.model.batch import Row, count_work
 from cite_megatron.settings import load_config
 from cite_megatron.train.backends import choose_execution, describe
 from cite_megatron.train.config import TrainSettings
@@ -30,7 +31,15 @@ from cite_megatron.train.memory import estimate_memory
 from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron
 
 # What an H100 is assumed to sustain. Its data sheet has 989 TFLOP/s in BF16, 1,979 in FP8 and 3.35 TB/s.
-FLOPS_PER_SECOND = {"GEMM bf16": 700e12, "GEMM fp8": 1300e12, "GEMM fp32": 50e12, "attention": 350e12}
+# An FP8 GEMM that sums in full precision, as those of the backward pass must, is reported to be 10 to 20%
+# slower than one with fast accumulation (pytorch/ao issue 2377).
+FLOPS_PER_SECOND = {
+    "GEMM bf16": 700e12,
+    "GEMM fp8, fast accumulation": 1300e12,
+    "GEMM fp8": 0.85 * 1300e12,
+    "GEMM fp32": 50e12,
+    "attention": 350e12,
+}
 BYTES_PER_SECOND = 2.7e12
 SECONDS_BETWEEN_LAUNCHES = 1.5e-6
 ATTENTION_TILE = 128
@@ -65,7 +74,7 @@ def price(calls: list[Any], pairs: float) -> Costs:
     for call in calls:
         for event in call.events:
             if event.kind == "gemm":
-                kind = f"GEMM {event.name.split()[0]}"
+                kind = f"GEMM {event.name.split()[0]}" + ", fast accumulation" * event.name.endswith("fast")
                 seconds = max(event.flops / FLOPS_PER_SECOND[kind], event.bytes / BYTES_PER_SECOND)
                 costs[kind, event.name].add(
                     Cost(1, event.flops, event.bytes, event.accumulated_bytes, seconds)
@@ -140,9 +149,12 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
 
     each, once = combined((five, 1 / 4), (one, -1 / 4)), combined((one, 5 / 4), (five, -1 / 4))
     summed, per_step = total(each), total(once)
-    share_of_step = micro_rows * replicas / settings.batch_rows
+    share_of_step = micro_rows * replicas / settings.step_rows
     seconds = summed.seconds + summed.launches * SECONDS_BETWEEN_LAUNCHES + per_step.seconds * share_of_step
     tokens = micro_rows * replicas * float(np.mean([len(row.tokens) for row in typical]))
+    typical_tokens, typical_flops = count_work(shape, typical, frozen=bool(execution.adapters))
+    flops_per_token = typical_flops / typical_tokens
+    peak_flops = (hardware.peak_flops or math.nan) * processes.count
     return {
         "setup": f"{options.model}, {shape.layers} layers: {describe(execution, hardware, processes.count)}",
         "micro_rows": micro_rows,
@@ -153,6 +165,7 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
         "planned_gib": estimate_memory(shape, execution, settings, processes.count, ROW_TOKENS).total / 2**30,
         "estimated_seconds": seconds,
         "estimated_tokens_per_second": tokens / seconds,
+        "estimated_mfu": tokens / seconds * flops_per_token / peak_flops,
         "if_accumulation_is_not_hidden": tokens / (seconds + summed.accumulated_bytes / BYTES_PER_SECOND),
         "host_allows_tokens_per_second": tokens / ((long - short) / 4),
         "tables": {"each micro-batch": each, "once a step": once},
@@ -180,7 +193,7 @@ Counted, for a micro-batch of {micro_rows} x 4,096 tokens
   host: {host_seconds:.3f} CPU s without the driver, enough for {host_allows_tokens_per_second:,.0f} tokens/s
   peak GiB: {peak_allocated_gib:.1f} allocated, {peak_reserved_gib:.1f} reserved, {planned_gib:.1f} planned
 Estimated, not measured, with the gaps between launches and a share of the optimizer's step
-  GPU: {estimated_seconds:.4f} s, {estimated_tokens_per_second:,.0f} tokens/s
+  GPU: {estimated_seconds:.4f} s, {estimated_tokens_per_second:,.0f} tokens/s, {estimated_mfu:.1%} MFU
   if GEMMs hide none of their accumulation's bytes: {if_accumulation_is_not_hidden:,.0f} tokens/s"""
 
 

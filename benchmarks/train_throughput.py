@@ -63,7 +63,7 @@ def run(options: argparse.Namespace, processes: Processes) -> dict[str, Any]:
     hardware = Hardware.of(processes.device)
     batch_rows = (32 if hardware.is_gpu else 2) * processes.count
     settings = load_config(TrainSettings, None, [f"batch_rows={batch_rows}", *options.settings])
-    if settings.batch_rows % processes.count:
+    if settings.step_rows % processes.count:
         raise SettingsError(f"the peers need batch_rows to be a multiple of {processes.count}")
     row_tokens = options.row_tokens or (4096 if hardware.is_gpu else 1024)
     if options.profile:
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace, processes: Processes) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "versions": {name: metadata.version(name) for name in ("torch", "megatron-core", "transformers")},
         "row_tokens": row_tokens,
-        "batch_rows": settings.batch_rows,
+        "batch_rows": settings.step_rows,
         "steps": options.steps,
         "layers": options.layers,
         "profiled": bool(options.profile),

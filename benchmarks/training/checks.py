@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from cite_megatron.model.batch import Row
 from cite_megatron.model.execution import Execution
-from cite_megatron.train.selfcheck import GRADIENT_LIMITS, LOSS_LIMITS
+from cite_megatron.train.bench import GRADIENT_LIMITS, LOSS_LIMITS
 from cite_megatron.train.tensor_files import load_state, save_state
 from cite_megatron.train.trainer import Trainer, start_trainer
 from training.findings import Finding
@@ -87,7 +87,7 @@ class Checker:
     def _batch(self, step: int) -> list[Row]:
         """Noisy counting, so that there is something to learn and the loss stays well above zero."""
         generator, rows = np.random.default_rng(step), []
-        for _ in range(self._work.settings.batch_rows):
+        for _ in range(self._work.settings.step_rows):
             lengths = (generator.dirichlet([4] * 5) * (self._work.row_tokens - 20)).astype(int) + 2
             rows.append(Row(generator.integers(1, 5, lengths.sum()).cumsum() % 256, lengths))
         return rows
@@ -97,7 +97,7 @@ class Checker:
         row = self._rows[0]
         first = row.lengths[0]
         changed = replace(row, tokens=np.concatenate([row.tokens[:first][::-1] + 256, row.tokens[first:]]))
-        before, after = (trainer.sample_losses([each])[1:] for each in (row, changed))
+        before, after = (trainer.sample_losses([each], as_trained=True)[1:] for each in (row, changed))
         # With one scale for a whole tensor, FP8 lets a neighbour change how a sample is rounded.
         limit = 1e-2 if trainer.execution.precision == "fp8" else 0.0
         return Finding("loss moved by a packed neighbour", _worst_relative_error(after, before), limit)

@@ -1,5 +1,6 @@
 """The loops that cite_megatron is compared with, each set up as a careful user would."""
 
+import importlib.util
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -48,7 +49,7 @@ def transformers_loop(
             layer.compile()
         model.loss_function = torch.compile(model.loss_function)
     shared = torch.nn.parallel.DistributedDataParallel(model) if work.processes.count > 1 else model
-    optimizer = torch.optim.AdamW(model.parameters(), lr=work.settings.lr, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=work.settings.peak_lr, fused=True)
 
     def prepare(rows: Sequence[Row]) -> list[MicroBatch]:
         own = rows[work.processes.rank :: work.processes.count]
@@ -134,7 +135,7 @@ def stock_megatron(work: Workload, dtype: torch.dtype) -> Iterator[Contender]:
             bias_activation_fusion=work.hardware.has_triton,
             cross_entropy_loss_fusion=work.hardware.has_triton,
             apply_rope_fusion=engine,
-            gradient_accumulation_fusion=work.hardware.has_apex,
+            gradient_accumulation_fusion=bool(importlib.util.find_spec("fused_weight_gradient_mlp_cuda")),
             # Unfused attention would keep every layer's scores, which no GPU has room for.
             recompute_granularity="selective" if work.hardware.is_gpu and not engine else None,
         )
@@ -165,7 +166,7 @@ def stock_megatron(work: Workload, dtype: torch.dtype) -> Iterator[Contender]:
         config.no_sync_func = wrapped.no_sync
         optimizer = get_megatron_optimizer(
             OptimizerConfig(
-                lr=settings.lr, bf16=bf16, params_dtype=dtype, use_distributed_optimizer=replicas > 1
+                lr=settings.peak_lr, bf16=bf16, params_dtype=dtype, use_distributed_optimizer=replicas > 1
             ),
             [wrapped],
         )

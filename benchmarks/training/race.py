@@ -92,7 +92,7 @@ def _ours(work: Workload, settings: TrainSettings) -> Iterator[Contender]:
 
 
 def _measure(work: Workload, start: Start, steps: int, trace: Path | None) -> dict[str, Any]:
-    hardware, batch_rows = work.hardware, work.settings.batch_rows
+    hardware, batch_rows = work.hardware, work.settings.step_rows
     # Step 0 is not timed. It is long enough to compile for more than one count of samples in a micro-batch.
     warm_up_rows = min(batch_rows, (16 if hardware.is_gpu else 1) * work.processes.count)
     batches = [work.rows(step, batch_rows if step else warm_up_rows) for step in range(steps + 1)]

@@ -12,11 +12,11 @@ import yaml
 
 from cite_megatron.errors import StoppedError
 from cite_megatron.settings import to_dict
-from cite_megatron.train import loop
+from cite_megatron.train import loop, selfcheck
 from cite_megatron.train.export import export_model
 from cite_megatron.train.hardware import Hardware
 from cite_megatron.train.run import read_steps
-from tests.cuda.watch import WatchedRun
+from tests.cuda.watch import WatchedRun, try_here
 
 MODELS = pytest.mark.parametrize("name", ["llama-3.2-3b", "phi-3.5-mini"])
 PRECISIONS = pytest.mark.parametrize("precision", ["bf16", "fp8"])
@@ -60,10 +60,10 @@ def test_whole_model_trains_in_80_gb(model, configure, name, precision, micro_ro
     "settings",
     [
         {"precision": "fp8", "fp8_output_layer": True},
-        {"attention": "cudnn"},
+        {"attention": "sdpa"},
         {"precision": "fp8", "compile": False},
     ],
-    ids=["fp8_output_layer", "cudnn", "unfused"],
+    ids=["fp8_output_layer", "sdpa", "unfused"],
 )
 def test_other_settings_train(model, configure, settings):
     run = WatchedRun(configure(model("llama-3.2-3b", **TWO_LAYERS), micro_rows=1, **settings), steps=3)
@@ -94,6 +94,7 @@ def test_a_stopped_run_saves_resumes_and_exports(model, configure, monkeypatch, 
 
     with monkeypatch.context() as patch, pytest.raises(StoppedError, match="after step 1 "):
         patch.setattr(loop.Trainer, "step", stopped_step)
+        patch.setattr(selfcheck, "try_candidate", try_here)
         loop.train_model(config)
     resumed = WatchedRun(config)
     assert resumed.faults == []
@@ -109,12 +110,29 @@ def test_two_gpus_train_and_save_without_a_warning_from_a_library(model, configu
         "tensor": {"tensor_parallel": 2, "sequence_parallel": True, "precision": "fp8"},
         "pipeline": {"pipeline_parallel": 2},
     }
+    train_on_two_gpus(model, configure, tmp_path, layouts)
+
+
+def test_every_gather_of_weights_but_the_first_has_gemms_beside_it(model, configure, tmp_path):
+    """`WatchedRun.faults` looks for that. The layers have their real size, which decides the buckets."""
+    config = configure(model("llama-3.2-3b", num_hidden_layers=7), micro_rows=1)
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(to_dict(config)))
+    gathers = int(watch_two_gpus("--steps=2", tmp_path / "run.yaml"))
+    assert gathers >= 4
+
+
+def train_on_two_gpus(model, configure, tmp_path, layouts):
     for name, layout in layouts.items():
         config = configure(model("llama-3.2-3b", **SMALL), name, micro_rows=1, steps=3, **layout)
         (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(to_dict(config)))
+    watch_two_gpus(*tmp_path.glob("*.yaml"))
+    assert [len(read_steps(tmp_path / "runs" / name)) for name in layouts] == [3] * len(layouts)
+
+
+def watch_two_gpus(*arguments):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     result = subprocess.run(
-        [*torchrun, "--nproc-per-node=2", "-m", "tests.cuda.watch", *tmp_path.glob("*.yaml")],
+        [*torchrun, "--nproc-per-node=2", "-m", "tests.cuda.watch", *arguments],
         env=os.environ | {"STANDIN_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
@@ -122,4 +140,4 @@ def test_two_gpus_train_and_save_without_a_warning_from_a_library(model, configu
     )
     assert result.returncode == 0, result.stderr
     assert result.stderr == ""
-    assert [len(read_steps(tmp_path / "runs" / name)) for name in layouts] == [3, 3, 3]
+    return result.stdout

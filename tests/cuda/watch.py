@@ -1,8 +1,11 @@
 """Runs the real `train` on the stand-in, and names what the run does that would cost time or memory on a GPU.
 
 Under torchrun it takes configuration files, and exits with the faults of the first run that has any.
+It prints how many all-gathers the last step had.
 """
 
+import argparse
+import gc
 import sys
 from contextlib import ExitStack, suppress
 from functools import wraps
@@ -11,12 +14,15 @@ from unittest.mock import patch
 import torch
 from standin.events import recording, take_events
 
+from cite_megatron.model.execution import Execution
 from cite_megatron.settings import load_config
-from cite_megatron.train import loop, saving
+from cite_megatron.train import loop, saving, selfcheck
+from cite_megatron.train.bench import Bench
 from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.memory import estimate_memory
 from cite_megatron.train.metrics import Metrics
 from cite_megatron.train.processes import joined_processes
+from cite_megatron.train.trainer import megatron_started
 
 # A phase lasts until the next begins, so a step includes all that the loop does after it.
 _PHASES = {"step": (loop.Trainer, "step"), "held-out check": (loop.Trainer, "sample_losses")}
@@ -27,18 +33,33 @@ class _Enough(Exception):
     pass
 
 
+def try_here(architecture, execution, row_tokens, _processes):
+    """A trial without its process, which takes ten seconds to start. What it raises fails the test."""
+    with megatron_started(Execution(execution.device)):
+        trial = Bench(architecture, execution, row_tokens).attempt()
+    _forget_memory()
+    return trial
+
+
+def _forget_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+
+
 class WatchedRun:
     """With `steps`, the run is left after that many, before it writes a checkpoint."""
 
-    def __init__(self, config, steps=None):
+    def __init__(self, config, steps=None, real_trials=False):
         self.config, self.execution, self.planned_bytes = config, None, 0
         self._most_steps, self._phases = steps, [("start", [])]
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        torch.cuda.reset_accumulated_memory_stats()
+        _forget_memory()
         with ExitStack() as patches, recording(), suppress(_Enough):
             for phase, (owner, name) in _PHASES.items():
                 patches.enter_context(patch.object(owner, name, self._marked(phase, getattr(owner, name))))
+            if not real_trials:
+                patches.enter_context(patch.object(selfcheck, "try_candidate", try_here))
             if steps:
                 patches.enter_context(patch.object(saving, "free_disk_bytes", lambda _: 2**60))
             loop.train_model(config)
@@ -63,6 +84,8 @@ class WatchedRun:
                 found.append(f"step {step} waits for the GPU {kinds.count('wait')} times")
             if phase == "step" and "gemm" not in kinds:
                 found.append(f"step {step} launches no GEMM")
+            if phase == "step" and self._only_data_parallel and (exposed := exposed_gathers(events)) > 1:
+                found.append(f"step {step} waits for {exposed} all-gathers with no GEMM beside them")
             seen.add(phase)
         if step < 2:
             found.append("the run took too few steps to judge")
@@ -72,6 +95,10 @@ class WatchedRun:
         if self._retries:
             found.append(f"the allocator ran out of memory and tried again {self._retries} times")
         return found
+
+    @property
+    def _only_data_parallel(self):
+        return self.config.tensor_parallel == self.config.pipeline_parallel == 1
 
     def _marked(self, phase, method):
         @wraps(method)
@@ -92,10 +119,29 @@ class WatchedRun:
         self.planned_bytes = plan.total
 
 
+def exposed_gathers(events):
+    """How many all-gathers the GEMMs' stream joins with no GEMM since their start."""
+    gemms, started, exposed = 0, [], 0
+    for event in events:
+        gemms += event.kind == "gemm"
+        if event.name == "all-gather" and event.kind == "collective":
+            started.append(gemms)
+        elif event.name == "all-gather" and started:
+            exposed += started.pop(0) == gemms
+    return exposed + len(started)  # one that is never joined ran on that stream itself
+
+
 ROW_TOKENS = 4096
 
 if __name__ == "__main__":
-    with joined_processes():
-        for file in sys.argv[1:]:
-            if faults := WatchedRun(load_config(TrainConfig, file)).faults:
-                sys.exit(f"{file}: {'; '.join(faults)}")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--steps", type=int)
+    options = parser.parse_args()
+    with joined_processes() as processes:
+        for file in options.files:
+            run = WatchedRun(load_config(TrainConfig, file), options.steps)
+            if run.faults:
+                sys.exit(f"{file}: {'; '.join(run.faults)}")
+        if processes.rank == 0:
+            print(sum(event[:2] == ("collective", "all-gather") for event in run.steps[-1]))

@@ -1,10 +1,15 @@
 """Which backends a GPU may try, what the doctor says of them, and the kernels that torch.compile makes."""
 
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
+import yaml
 from pytest import approx
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -13,10 +18,14 @@ from cite_megatron.cli.app import main
 from cite_megatron.errors import UnsupportedError
 from cite_megatron.model import execution
 from cite_megatron.model.batch import Row
+from cite_megatron.settings import to_dict
 from cite_megatron.train.backends import candidates, choose_execution, name_of
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.doctor import missing_parts
+from cite_megatron.train.entry import set_cuda_connections
 from cite_megatron.train.hardware import Hardware
+from cite_megatron.train.processes import joined_processes
+from cite_megatron.train.run import read_steps
 from tests.train import work
 from tests.train.conftest import random_samples
 
@@ -31,7 +40,7 @@ def choose(hardware, architecture=LLAMA, processes=1, **settings):
 
 
 def names(hardware, architecture=LLAMA, **settings):
-    backends = candidates(TrainSettings(**settings), architecture, hardware, 1, 4096)
+    backends = candidates(TrainSettings(**settings), architecture, hardware, 1)
     return [name_of(execution) for backend in backends for form in backend for execution in form]
 
 
@@ -42,26 +51,26 @@ def test_auto_lists_the_tuned_backends_first_and_plain_torch_last():
         *(
             f"{form} with {kernel}, FP8 (tensorwise)"
             for form in forms
-            for kernel in ("FlashAttention-2", "FlashAttention-3", "cuDNN attention")
+            for kernel in ("FlashAttention-2", "FlashAttention-3")
         ),
+        "torch layers with attention per sample, FP8 (tensorwise)",
     ]
     assert names(replace(A100, has_triton=False), backend="torch") == [
-        "torch layers with FlashAttention-2, BF16"
+        "torch layers with FlashAttention-2, BF16",
+        "torch layers with attention per sample, BF16",
     ]
     assert choose(WITH_ENGINE, precision="fp32").backend == "torch"
 
 
 def test_what_is_asked_for_by_name_is_the_only_candidate():
     assert names(WITH_ENGINE, backend="transformer_engine") == ["Transformer Engine layers, BF16"]
-    assert names(WITH_ENGINE, attention="cudnn", compile=False) == ["torch layers with cuDNN attention, BF16"]
+    assert names(WITH_ENGINE, attention="flash2", compile=False) == [
+        "torch layers with FlashAttention-2, BF16"
+    ]
     assert all("fused" in name for name in names(H100, compile=True))
 
 
-def test_a_window_rules_out_the_kernel_that_has_none():
-    windowed = architecture_of("phi-3.5-mini", sliding_window=2047)
-    assert not any("cuDNN" in name for name in names(H100, windowed))
-    with pytest.raises(UnsupportedError, match="attention=cudnn: cuDNN attention has no sliding window"):
-        names(H100, windowed, attention="cudnn")
+def test_a_kernel_that_is_named_and_absent_is_refused():
     with pytest.raises(UnsupportedError, match="attention=flash3: FlashAttention-3 is not installed"):
         names(H100, attention="flash3")
 
@@ -107,6 +116,57 @@ def test_the_doctor_agrees_with_the_trainer(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["doctor"])
     assert re.search(r"torch, BF16 +no: needs an NVIDIA GPU", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("raise OSError('undefined symbol: cublasLtGrouped')", "undefined symbol"),
+        ("__import__('os').abort()", "status -6"),
+    ],
+)
+def test_a_transformer_engine_that_does_not_load_costs_only_that_backend(fault, said, configure, tmp_path):
+    (tmp_path / "transformer_engine").mkdir()
+    (tmp_path / "transformer_engine" / "__init__.py").write_text(fault)
+    config = configure(tmp_path / "run", steps=1, log_to=())
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(to_dict(config)))
+    program = (
+        "import cite_megatron as cm; from cite_megatron.cli.app import main; "
+        "cm.train_model(cm.load_config(cm.TrainConfig, 'run.yaml')); main(['doctor'])"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(read_steps(tmp_path / "run")) == 1
+    assert re.search(f"Transformer Engine, BF16 +no: .*does not load .*{said}", done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("capability", "tensor_parallel", "present", "expected"),
+    [
+        ("9.0", 2, None, "1"),
+        ("9.0", 1, None, "8"),
+        ("10.0", 2, None, "32"),
+        (None, 2, None, "1"),
+        ("9.0", 2, "4", "4"),
+    ],
+)
+def test_cuda_gets_megatron_bridges_number_of_queues(
+    capability, tensor_parallel, present, expected, tmp_path
+):
+    if capability:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {capability}; echo {capability}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    variables = {"PATH": str(tmp_path)} | ({"CUDA_DEVICE_MAX_CONNECTIONS": present} if present else {})
+    with patch.dict(os.environ, variables, clear=True):
+        set_cuda_connections(tensor_parallel)
+        assert os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] == expected
+
+
+def test_tf32_is_off_while_the_processes_are_joined(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    with joined_processes():
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp8"])

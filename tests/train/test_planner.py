@@ -7,7 +7,10 @@ import pytest
 
 from benchmarks.training.workload import architecture_of
 from cite_megatron.cli.app import main
+from cite_megatron.errors import UnsupportedError
+from cite_megatron.settings import load_config
 from cite_megatron.train.config import TrainSettings
+from cite_megatron.train.layouts import Layouts
 from cite_megatron.train.memory import estimate_memory
 from cite_megatron.train.planner import plan_run
 from tests.train import work
@@ -24,7 +27,7 @@ def planned(architecture, execution, processes=1):
 def test_llama_fits_one_h100_with_no_recomputation(precision):
     architecture = architecture_of("llama-3.2-3b")
     execution = choose(H100, architecture, precision=precision)
-    assert planned(architecture, execution).fits(H100.memory_bytes)
+    assert planned(architecture, execution).fits(H100)
     assert execution.recompute_layers == 0
 
 
@@ -32,7 +35,7 @@ def test_fp8_weight_caches_force_no_layer_of_phi_into_recomputation():
     """Its weights and optimizer alone take 64 GiB, so even BF16 recomputes some layers."""
     architecture = architecture_of("phi-3.5-mini")
     bf16, fp8 = (choose(H100, architecture, precision=precision) for precision in ("bf16", "fp8"))
-    assert planned(architecture, fp8).fits(H100.memory_bytes)
+    assert planned(architecture, fp8).fits(H100)
     assert fp8.recompute_layers <= bf16.recompute_layers < 10
 
 
@@ -42,8 +45,8 @@ def test_micro_batches_grow_while_they_fit():
     for gib in (79, 139):
         hardware = replace(H100, memory_bytes=gib << 30)
         execution = choose(hardware, batch_rows=840)  # which every size up to 8 divides
-        assert planned(LLAMA, execution).fits(hardware.memory_bytes)
-        assert not planned(LLAMA, replace(execution, micro_rows=execution.micro_rows + 1)).fits(gib << 30)
+        assert planned(LLAMA, execution).fits(hardware)
+        assert not planned(LLAMA, replace(execution, micro_rows=execution.micro_rows + 1)).fits(hardware)
         sizes.append(execution.micro_rows)
     assert sizes[0] < sizes[1]
     assert choose(hardware, micro_rows=2).micro_rows == 2
@@ -81,7 +84,7 @@ def test_a_dry_run_suggests_a_layout_that_fits_and_writes_nothing(configure, tmp
             ]
         )
     plan = capsys.readouterr().out
-    assert "7 of 256 rows" in plan and "DOES NOT FIT" in plan and "assumed, not measured" in plan
+    assert "7 of 256 rows" in plan and "DOES NOT FIT" in plan and "estimated, not measured" in plan
     assert not (tmp_path / "run").exists()
 
     gpus, tensor, pipeline = re.search(
@@ -89,4 +92,36 @@ def test_a_dry_run_suggests_a_layout_that_fits_and_writes_nothing(configure, tmp
     ).groups()
     assert ": fits" in plan_run(
         replace(config, tensor_parallel=int(tensor), pipeline_parallel=int(pipeline)), int(gpus)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "settings"),
+    [
+        ("llama-3.2-3b", 24, {}),
+        ("llama-3.2-3b", 85, {"micro_rows": 16, "recompute_layers": 0}),
+        ("llama-3.1-8b", 85, {"distributed_optimizer": False}),
+    ],
+)
+def test_every_way_that_a_refusal_names_fits(name, gigabytes, settings):
+    def layouts(*words):
+        card = replace(H100, memory_bytes=gigabytes * 10**9)
+        return Layouts(load_config(TrainSettings, None, [*given, *words]), architecture_of(name), card, 4096)
+
+    given = [f"{key}={value}" for key, value in settings.items()]
+    with pytest.raises(UnsupportedError, match="the run does not fit") as refusal:
+        layouts().refuse_unless_it_fits(1)
+    ways = re.findall(r"(\d+) GPUs? with (.*?) \(about", str(refusal.value))
+    assert ways and ways[0][0] == "1"
+    for gpus, words in ways:
+        assert layouts(*words.split()).planned(int(gpus)).fits
+
+
+def test_advice_after_running_out_of_memory_never_names_a_setting_that_is_at_its_limit():
+    layouts = Layouts(TrainSettings(), LLAMA, H100, 4096)
+    roomy = replace(choose(H100), micro_rows=4)
+    assert layouts.smaller_than(roomy, 1) == "set micro_rows=2"
+    assert layouts.smaller_than(replace(roomy, micro_rows=1), 1) == "set micro_rows=1 recompute_layers=28"
+    assert "1 GPU with lora.rank=16" in layouts.smaller_than(
+        replace(roomy, micro_rows=1, recompute_layers=28), 1
     )

@@ -9,9 +9,13 @@ from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.enums import AttnMaskType
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cite_megatron.model.layers import centred_rms_norm, rms_norm
 from cite_megatron.model.rope import rotate
+
+# All but cuDNN's, which builds a graph for each new length.
+_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class PackedSelfAttention(SelfAttention):
@@ -105,8 +109,7 @@ class TorchAttention(torch.nn.Module):
         super().__init__()
         window_tokens = config.architecture.layer_kinds[layer_number - 1].window_tokens
         self._looks_back, self._scale = (window_tokens or 0) - 1, config.softmax_scale
-        execution = config.execution
-        self._kernel = _KERNELS[execution.attention] if execution.on_gpu and config.bf16 else None
+        self._kernel = _KERNELS.get(config.execution.attention)
 
     def forward(
         self,
@@ -124,10 +127,10 @@ class TorchAttention(torch.nn.Module):
             return self._kernel(
                 (query, key, value), (bounds, bounds, longest, longest), looks_back, self._scale
             )
-        # The kernels have no CPU or fp32 form.
         lengths = packed_seq_params.lengths
         samples = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
-        return torch.cat([self._attend(*sample) for sample in samples])
+        with sdpa_kernel(_SDPA_KERNELS):
+            return torch.cat([self._attend(*sample) for sample in samples])
 
     def _attend(self, *sample: torch.Tensor) -> torch.Tensor:
         tokens, looks_back = len(sample[0]), self._looks_back
@@ -135,6 +138,8 @@ class TorchAttention(torch.nn.Module):
         if 0 <= looks_back < tokens - 1:
             mask = sample[0].new_ones((tokens, tokens), dtype=torch.bool).tril().triu(-looks_back)
         query, key, value = (part.transpose(0, 1)[None] for part in sample)
+        if query.is_cuda:  # with shared keys, fp32 and masks get the kernel that stores every score
+            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
         attended = F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True
         )
@@ -143,19 +148,13 @@ class TorchAttention(torch.nn.Module):
 
 # Each takes q, k and v; the samples' bounds and the longest length, for queries and for keys; how many
 # earlier tokens a token sees, or -1 for all; and the scale of the scores, or None for the usual one. torch's
-# `varlen_attn` wraps the first two, but has no choice between them, and its arguments differ by release.
+# `varlen_attn` calls the same operator as `_flash2`, but its own arguments differ by release.
 _Tuple = tuple[Any, ...]
 
 
 def _flash2(heads: _Tuple, samples: _Tuple, looks_back: int, scale: float | None) -> torch.Tensor:
     options = {"scale": scale, "window_size_left": looks_back, "window_size_right": 0}
     return torch.ops.aten._flash_attention_forward(*heads, *samples, 0.0, True, False, **options)[0]
-
-
-def _cudnn(heads: _Tuple, samples: _Tuple, _looks_back: int, scale: float | None) -> torch.Tensor:
-    """It has no sliding window, so it is chosen only where a window is at least as long as a row."""
-    attend = torch.ops.aten._cudnn_attention_forward
-    return attend(*heads, None, *samples, True, 0.0, True, False, scale=scale)[0]
 
 
 def _flash3(heads: _Tuple, samples: _Tuple, looks_back: int, scale: float | None) -> torch.Tensor:
@@ -165,4 +164,4 @@ def _flash3(heads: _Tuple, samples: _Tuple, looks_back: int, scale: float | None
     return flash_attn_varlen_func(*heads, *samples, **options)
 
 
-_KERNELS = {"flash2": _flash2, "cudnn": _cudnn, "flash3": _flash3}
+_KERNELS = {"flash2": _flash2, "flash3": _flash3}

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -35,15 +35,25 @@ class Execution:
     micro_rows: int = 1
     fused: bool = False  # the torch backend's layers run as hand-written Triton kernels
     cublaslt: bool = False  # and cuBLASLt adds residuals and FP8 weight gradients inside its GEMMs
-    attention: Literal["flash2", "flash3", "cudnn"] = "flash2"  # the torch backend's, on a GPU below fp32
+    attention: Literal["flash2", "flash3", "sdpa"] = "sdpa"  # the torch backend's; flash needs a GPU
     fp8_output_layer: bool = False
     recast_layers: int = 0  # these keep no FP8 copy of their weights, and cast them at each use
     adapters: Adapters | None = None
 
     @property
     def on_gpu(self) -> bool:
-        """Also true of torch's meta device, on which the GPU's branches are tested."""
-        return self.device.type != "cpu"
+        return self.device.type == "cuda"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether only torch's ordinary operators run, one by one."""
+        return self == self.plain()
+
+    def plain(self) -> "Execution":
+        """The same layout and weights on the path that the others are checked against. It has no FP8."""
+        precision: Any = "bf16" if self.precision == "fp8" else self.precision
+        off: dict[str, Any] = dict.fromkeys(("compile", "fused", "cublaslt", "fp8_output_layer"), False)
+        return replace(self, precision=precision, backend="torch", attention="sdpa", recast_layers=0, **off)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,7 +73,8 @@ class Execution:
 
     def loss_chunk_tokens(self, batch_tokens: int) -> int:
         """Each chunk passes over the head's whole gradient, which favours large ones where memory is fast."""
-        chunks = math.ceil(batch_tokens / (4096 if self.fused else 2048 if self.on_gpu else 512))
+        most_tokens = 4096 if self.fused else 2048 if self.on_gpu and not self.is_plain else 512
+        chunks = math.ceil(batch_tokens / most_tokens)
         multiple = 16 if self.fp8_output_layer else 8
         return math.ceil(batch_tokens / (multiple * chunks)) * multiple
 

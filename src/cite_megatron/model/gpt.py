@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -135,3 +136,15 @@ class PackedGPT(GPTModel):
             hidden = hidden * torch.tensor(self.architecture.scales.embedding, dtype=hidden.dtype).item()
         # Behind a frozen embedding, a recomputed layer would else get no backward pass.
         return hidden.requires_grad_() if self.training else hidden
+
+
+def gather_gradient(parameter: Any, total: torch.Tensor) -> None:
+    """Adds each gradient of a parameter to `total`, in a model that lacks megatron's wrapper for that."""
+
+    def add(parameter: Any) -> None:
+        if not parameter.grad_added_to_main_grad:
+            parameter.main_grad += parameter.grad
+        parameter.grad = None
+
+    parameter.main_grad, parameter.grad_added_to_main_grad = total, False
+    parameter.register_post_accumulate_grad_hook(add)

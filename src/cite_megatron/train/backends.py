@@ -12,12 +12,16 @@ from cite_megatron.model.execution import Adapters, Execution
 from cite_megatron.model.mapping import checked_targets
 from cite_megatron.progress import counted
 from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.hardware import Hardware
+from cite_megatron.train.hardware import GET_ENGINE, Hardware
 from cite_megatron.train.memory import fit_to_memory
 
 # For each recipe: the compute capability that it needs, and what every side of a matrix must divide by.
 FP8_NEEDS = {"tensorwise": ((8, 9), 16), "blockwise": ((9, 0), 128), "mxfp8": ((10, 0), 32)}
-ATTENTION_KERNELS = {"flash2": "FlashAttention-2", "flash3": "FlashAttention-3", "cudnn": "cuDNN attention"}
+ATTENTION_KERNELS = {
+    "flash2": "FlashAttention-2",
+    "flash3": "FlashAttention-3",
+    "sdpa": "attention per sample",
+}
 
 # Forms of one backend, the tuned one first. Each is listed with every attention kernel that it may use.
 Backend = list[list[Execution]]
@@ -27,12 +31,12 @@ def choose_execution(
     settings: TrainSettings, architecture: Architecture, hardware: Hardware, processes: int, row_tokens: int
 ) -> Execution:
     """The first candidate, untried. It serves for planning, and where there is no GPU to try it on."""
-    first = candidates(settings, architecture, hardware, processes, row_tokens)[0][0][0]
+    first = candidates(settings, architecture, hardware, processes)[0][0][0]
     return fit_to_memory(architecture, first, settings, hardware, processes, row_tokens)
 
 
 def candidates(
-    settings: TrainSettings, architecture: Architecture, hardware: Hardware, processes: int, row_tokens: int
+    settings: TrainSettings, architecture: Architecture, hardware: Hardware, processes: int
 ) -> list[Backend]:
     """The backends that the settings allow and the machine has. There is at least one."""
     _check_layout(settings, architecture, processes)
@@ -53,7 +57,7 @@ def candidates(
     tunable = architecture.has_llama_layers and not common.adapters
     if precision == "fp8":
         _check_fp8(common, architecture, hardware)
-    kernels = _attention_kernels(settings, architecture, hardware, precision, row_tokens)
+    kernels = _attention_kernels(settings, hardware, precision)
 
     backends: list[Backend] = []
     # Transformer Engine has no packed attention in fp32, and picks its attention kernel itself.
@@ -61,6 +65,8 @@ def candidates(
     if suits_engine and tunable and settings.backend != "torch":
         backends.append([[replace(common, backend="transformer_engine")]])
     if settings.backend == "transformer_engine":
+        if hardware.engine_fault:
+            raise UnsupportedError(f"backend=transformer_engine: {hardware.engine_fault}; {GET_ENGINE}")
         if not backends:
             raise UnsupportedError(
                 "backend=transformer_engine needs a GPU, BF16 or FP8, attention=auto, Llama's kind of layer, "
@@ -69,6 +75,8 @@ def candidates(
     elif precision != "fp8" or settings.fp8_recipe == "tensorwise":
         forms = _torch_forms(common, settings, tunable)
         backends.append([[replace(form, attention=kernel) for kernel in kernels] for form in forms])
+        if settings.attention == "auto" and kernels != ["sdpa"]:  # the last resort
+            backends[-1].append([replace(forms[-1], attention="sdpa")])
     if not backends:
         raise UnsupportedError(
             f"fp8_recipe={settings.fp8_recipe} needs Transformer Engine; use it, or fp8_recipe=tensorwise"
@@ -76,43 +84,39 @@ def candidates(
     return backends
 
 
-def attention_lack(
-    kernel: str, architecture: Architecture, hardware: Hardware, row_tokens: int
-) -> str | None:
-    """What a GPU, or this model, lacks for the kernel."""
+def attention_lack(kernel: str, hardware: Hardware) -> str | None:
+    """What a GPU lacks for the kernel."""
     if kernel == "flash3" and hardware.capability[0] != 9:
         return "needs a Hopper GPU"
     if kernel == "flash3" and not hardware.has_flash3:
         return "is not installed; build the hopper folder of github.com/Dao-AILab/flash-attention"
-    if kernel == "cudnn" and hardware.capability < (9, 0):
-        return "needs compute capability 9.0"
-    if kernel == "cudnn" and (architecture.window_tokens or row_tokens) < row_tokens:
-        return "has no sliding window, which this model needs"
     return None
 
 
-def name_of(execution: Execution) -> str:
+def name_of(execution: Execution, engine_attention: str | None = None) -> str:
     """What tells one candidate from another."""
     precision = execution.precision.upper()
     if execution.precision == "fp8":
         precision += f" ({execution.fp8_recipe}{', output layer too' if execution.fp8_output_layer else ''})"
     if execution.backend == "transformer_engine":
-        return f"Transformer Engine layers, {precision}"
+        kernel = f" with {engine_attention}" if engine_attention else ""
+        return f"Transformer Engine layers{kernel}, {precision}"
     layers = "fused torch layers" if execution.fused else "torch layers"
     if execution.cublaslt:
         layers += " on cuBLASLt"
-    has_kernel = execution.on_gpu and execution.precision != "fp32"
-    attention = ATTENTION_KERNELS[execution.attention] if has_kernel else "attention per sample"
-    return f"{layers} with {attention}, {precision}"
+    elif execution.compile and not execution.fused:
+        layers = f"compiled {layers}"
+    return f"{layers} with {ATTENTION_KERNELS[execution.attention]}, {precision}"
 
 
-def describe(execution: Execution, hardware: Hardware, processes: int) -> str:
+def describe(
+    execution: Execution, hardware: Hardware, processes: int, engine_attention: str | None = None
+) -> str:
     tensor, pipeline = execution.tensor_parallel, execution.pipeline_parallel
     recast, recomputed = execution.recast_layers, execution.recompute_layers
     parts = [
         f"{processes} x {hardware.name}",
-        name_of(execution),
-        "compiled" if execution.compile else "not compiled",
+        name_of(execution, engine_attention),
         f"tensor {tensor} x pipeline {pipeline} x data {processes // (tensor * pipeline)}",
         "sequence parallel" if execution.sequence_parallel else "",
         f"LoRA of rank {execution.adapters.rank}" if execution.adapters else "",
@@ -139,23 +143,16 @@ def _torch_forms(common: Execution, settings: TrainSettings, tunable: bool) -> l
     return forms if settings.compile else [*forms, replace(common, compile=False)]
 
 
-def _attention_kernels(
-    settings: TrainSettings, architecture: Architecture, hardware: Hardware, precision: str, row_tokens: int
-) -> list[Any]:
+def _attention_kernels(settings: TrainSettings, hardware: Hardware, precision: str) -> list[Any]:
     asked = settings.attention
     if not hardware.is_gpu or precision == "fp32":
-        if asked != "auto":
+        if asked not in ("auto", "sdpa"):
             raise UnsupportedError(f"attention={asked} needs a GPU, and BF16 or FP8; set attention=auto")
-        return [Execution.attention]
-    lacks = {
-        kernel: attention_lack(kernel, architecture, hardware, row_tokens) for kernel in ATTENTION_KERNELS
-    }
+        return ["sdpa"]
     if asked == "auto":
-        return [kernel for kernel, lack in lacks.items() if not lack]
-    if lacks[asked]:
-        raise UnsupportedError(
-            f"attention={asked}: {ATTENTION_KERNELS[asked]} {lacks[asked]}; or set attention=auto"
-        )
+        return [kernel for kernel in ("flash2", "flash3") if not attention_lack(kernel, hardware)]
+    if lack := attention_lack(asked, hardware):
+        raise UnsupportedError(f"attention={asked}: {ATTENTION_KERNELS[asked]} {lack}; or set attention=auto")
     return [asked]
 
 

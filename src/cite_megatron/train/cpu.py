@@ -11,7 +11,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from megatron.core import optimizer
 from megatron.core.tensor_parallel import random
 
 _CPU = torch.device("cpu")
@@ -46,8 +45,6 @@ def megatron_on_cpu() -> Iterator[None]:
                 patches.enter_context(patch.object(module, "torch", amended))
         patches.enter_context(patch.object(random, "_get_cuda_rng_state", cuda.get_rng_state))
         patches.enter_context(patch.object(random, "_set_cuda_rng_state", _nothing))
-        # megatron would take the Adam of Transformer Engine or apex if one is installed, and they need a GPU.
-        patches.enter_context(patch.object(optimizer, "USING_PYTORCH_OPTIMIZER", True))
         yield
 
 

@@ -1,6 +1,7 @@
 """Says which backends this machine has, whether they work, and how to get the others."""
 
 import platform
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -10,19 +11,20 @@ from cite_megatron.errors import UnsupportedError
 from cite_megatron.model.architecture import read_architecture
 from cite_megatron.train.backends import ATTENTION_KERNELS, FP8_NEEDS, attention_lack, candidates, name_of
 from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import joined_processes, quiet_megatron
+from cite_megatron.train.hardware import GET_ENGINE, Hardware
+from cite_megatron.train.processes import joined_processes
+from cite_megatron.train.selfcheck import Selection
+from cite_megatron.train.trials import try_candidate
 
 _PACKAGES = ("torch", "megatron-core", "transformers", "triton", "transformer_engine")
-_GET_TRANSFORMER_ENGINE = (
-    "use NVIDIA's PyTorch image, or pip install --no-build-isolation 'transformer_engine[pytorch]'"
-)
-_GET_APEX = "use NVIDIA's PyTorch image, or build github.com/NVIDIA/apex (PyPI's `apex` is another project)"
 
 _ROW_TOKENS = 4096
-_LAYER = read_architecture(
+_LLAMA = read_architecture(
     {
         "model_type": "llama",
+        "num_hidden_layers": 28,
+        "vocab_size": 128256,
+        "tie_word_embeddings": True,
         "hidden_size": 3072,
         "intermediate_size": 8192,
         "num_attention_heads": 24,
@@ -41,7 +43,7 @@ def examine_machine() -> str:
         lines[name] = f"no: {lack}" if lack else "yes"
     report = _table(lines)
     if hardware.is_gpu and (trials := _trials(hardware)):
-        report += f"\n\nOne layer of Llama-3.2-3B's size, forward and backward:\n{_table(trials)}"
+        report += f"\n\nThe self-check, with times for one row of Llama-3.2-3B:\n{_table(trials)}"
     return report
 
 
@@ -59,7 +61,8 @@ def missing_parts(hardware: Hardware) -> dict[str, str | None]:
         return None
 
     bf16 = gpu_lack((8, 0))
-    engine = None if hardware.has_transformer_engine else _GET_TRANSFORMER_ENGINE
+    engine_fault = hardware.engine_fault or "it is absent"
+    engine = None if hardware.has_transformer_engine else f"{engine_fault}; {GET_ENGINE}"
     lacks = {
         "CPU, FP32 and BF16": None,
         "torch, BF16": bf16,
@@ -69,9 +72,8 @@ def missing_parts(hardware: Hardware) -> dict[str, str | None]:
     }
     for recipe, (capability, _multiple) in FP8_NEEDS.items():
         lacks[f"Transformer Engine, FP8 {recipe}"] = gpu_lack(capability) or engine
-    for kernel, name in ATTENTION_KERNELS.items():
-        lacks[name] = bf16 or attention_lack(kernel, _LAYER, hardware, _ROW_TOKENS)
-    lacks["apex's fused Adam"] = _both(bf16, None if hardware.has_apex else _GET_APEX)
+    for kernel in ("flash2", "flash3"):
+        lacks[ATTENTION_KERNELS[kernel]] = bf16 or attention_lack(kernel, hardware)
     return lacks
 
 
@@ -79,16 +81,15 @@ def _trials(hardware: Hardware) -> dict[str, str]:
     """The self-check that a run starts with, for each precision that this GPU has."""
     verdicts = {}
     choices: list[dict[str, Any]] = [{"precision": "fp8", "fp8_recipe": recipe} for recipe in FP8_NEEDS]
-    with quiet_megatron(), joined_processes() as processes:
-        from cite_megatron.train.selfcheck import try_backends
-
+    with joined_processes() as processes:
+        attempt = partial(try_candidate, _LLAMA, row_tokens=_ROW_TOKENS, processes=processes)
         for choice in ({"precision": "bf16"}, *choices):
             try:
-                backends = candidates(TrainSettings(**choice), _LAYER, hardware, 1, _ROW_TOKENS)
+                selection = Selection(candidates(TrainSettings(**choice), _LLAMA, hardware, 1), attempt)
             except UnsupportedError:
                 continue  # the first table says why
-            for trial in try_backends(backends, _LAYER, processes, _ROW_TOKENS):
-                verdicts[name_of(trial.execution)] = trial.verdict
+            selection.survey()
+            verdicts |= {name_of(trial.execution): trial.verdict for trial in selection.trials}
     return verdicts
 
 

@@ -10,9 +10,8 @@ from cite_megatron.model.mapping import adapter_parameters, padded_vocabulary
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.hardware import Hardware
 
-# Allowances, not measurements: for CUDA's context, NCCL's buffers and workspaces, and for fragmentation.
+# An allowance, not a measurement: for CUDA's context, NCCL's buffers and workspaces.
 _LIBRARY_BYTES = 2 << 30
-_USABLE_SHARE = 0.96
 
 # Whatever its size, a micro-batch launches every kernel and passes over every gradient.
 _MICRO_BATCH_COST_TOKENS = 200
@@ -33,8 +32,12 @@ class Memory:
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer + self.activations + self.scratch
 
-    def fits(self, device_bytes: int) -> bool:
-        return self.total <= _USABLE_SHARE * device_bytes
+    def fits(self, hardware: Hardware) -> bool:
+        return self.total <= hardware.usable_bytes
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"
 
 
 def estimate_memory(
@@ -116,7 +119,7 @@ def fit_to_memory(
 
     def fits(**changes: Any) -> bool:
         memory = estimate_memory(architecture, replace(execution, **changes), settings, processes, row_tokens)
-        return memory.fits(hardware.memory_bytes)
+        return memory.fits(hardware)
 
     recomputed = min(settings.recompute_layers or 0, layers)
     execution = replace(execution, micro_rows=settings.micro_rows or 1, recompute_layers=recomputed)
@@ -131,7 +134,7 @@ def fit_to_memory(
     recast = next((n for n in range(cached) if fits(recast_layers=n)), cached)
     execution = replace(execution, recast_layers=recast)
     if settings.micro_rows is None:
-        sizes = _micro_batch_sizes(execution, settings.batch_rows, processes, row_tokens)
+        sizes = _micro_batch_sizes(execution, settings.step_rows, processes, row_tokens)
         execution = replace(execution, micro_rows=next((n for n in sizes if fits(micro_rows=n)), 1))
     return execution
 

@@ -7,8 +7,10 @@ so an fp32 or fp16 model loses no bit in a BF16 run, and a rank reads only the r
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from megatron.core import optimizer as megatron_optimizer
 from megatron.core import parallel_state
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
@@ -42,8 +44,8 @@ class Optimizer:
         self._distributed = wrapped_model.ddp_config.use_distributed_optimizer
         model_config = wrapped_model.config
         config = OptimizerConfig(
-            lr=settings.lr,
-            min_lr=settings.lr * settings.min_lr_share,
+            lr=settings.peak_lr,
+            min_lr=settings.peak_lr * settings.min_lr_share,
             weight_decay=settings.weight_decay,
             adam_beta1=settings.adam_beta1,
             adam_beta2=settings.adam_beta2,
@@ -52,14 +54,14 @@ class Optimizer:
             params_dtype=model_config.params_dtype,
             use_distributed_optimizer=self._distributed,
         )
-        chain = get_megatron_optimizer(config, [wrapped_model], use_gloo_process_groups=False)
+        # megatron would take the Adam of Transformer Engine or apex, which is no faster, and which no trial
+        # checks. So every backend and every machine update with the same code.
+        with patch.object(megatron_optimizer, "USING_PYTORCH_OPTIMIZER", True):
+            chain = get_megatron_optimizer(config, [wrapped_model], use_gloo_process_groups=False)
         (self._megatron,) = chain.chained_optimizers
-        # megatron takes the fused Adam of Transformer Engine or apex if it finds one, else torch's AdamW.
         self._adam = self._megatron.optimizer
-        if isinstance(self._adam, torch.optim.AdamW):
-            for group in self._adam.param_groups:
-                group["fused"] = True
-        self.name = f"{type(self._adam).__module__.split('.')[0]}'s fused Adam"
+        for group in self._adam.param_groups:
+            group["fused"] = True
         self._schedule = _schedule(self._megatron, config, settings, steps)
         self.shards = list(self._find_shards(wrapped_model.module))
         for shard in self.shards:
@@ -75,9 +77,6 @@ class Optimizer:
         """Says how many steps lie behind the state."""
         self._schedule.step(step + 1 - self._schedule.num_steps)
         for group in self._adam.param_groups:
-            if not isinstance(self._adam, torch.optim.AdamW):
-                group["step"] = step
-                continue
             for master in group["params"]:
                 # torch adds 1 to each parameter's counter in place, so they must not share one.
                 self._adam.state[master]["step"] = torch.tensor(float(step), device=master.device)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from cite_megatron.errors import CiteMegatronError, SettingsError
 from cite_megatron.progress import log
+from cite_megatron.train.hardware import hide_broken_engine, tf32_off
 
 Value = TypeVar("Value")
 
@@ -69,8 +70,6 @@ class Processes:
 @contextmanager
 def joined_processes() -> Iterator[Processes]:
     """Starts torch's process group, unless the caller has one. Only rank 0 logs."""
-    # Megatron-LM's setting: a collective then starts before the GEMM that is meant to hide it.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     device = _own_device()
     ours = not dist.is_initialized()
     if ours:
@@ -83,7 +82,8 @@ def joined_processes() -> Iterator[Processes]:
     if dist.get_rank() > 0:
         log.setLevel(logging.ERROR)
     try:
-        yield Processes(dist.get_rank(), dist.get_world_size(), device)
+        with tf32_off():
+            yield Processes(dist.get_rank(), dist.get_world_size(), device)
     except BaseException:
         # Closing NCCL would wait for ranks that are waiting for this one. Exiting lets torchrun end them.
         ours = ours and not (device.type == "cuda" and dist.get_world_size() > 1)
@@ -105,6 +105,7 @@ def warn_of_idle_gpus() -> None:
 @contextmanager
 def quiet_megatron() -> Iterator[None]:
     """Hides the warnings that no user can act on. Import megatron inside this too."""
+    hide_broken_engine()
     with warnings.catch_warnings(), ExitStack() as hidden:
         # It warns of each optional library that is absent, where our log's first line says what runs.
         warnings.filterwarnings("ignore", module=r"megatron\.")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -26,8 +27,11 @@ from cite_megatron.model.gpt import PackedGPT
 from cite_megatron.model.lora import initial_values
 from cite_megatron.model.mapping import Block, adapter_shapes, tensor_shapes
 from cite_megatron.model.pretrained import StoredTensor, copy_blocks
+from cite_megatron.model.twin import PlainTwin, sampled_gradient
+from cite_megatron.train.buckets import bucket_size, gather_at_first_use
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.cpu import megatron_on_cpu, tensors_pass_for_cuda
+from cite_megatron.train.gap import Gap, gap_of, products
 from cite_megatron.train.optimizer import Optimizer
 
 
@@ -108,6 +112,7 @@ class Trainer:
         self._batch_tokens = execution.batch_tokens(execution.micro_rows * row_tokens)
         self._replica = parallel_state.get_data_parallel_rank()
         self._replicas = parallel_state.get_data_parallel_world_size()
+        self._plain = None if execution.is_plain else PlainTwin(architecture, execution, self._batch_tokens)
         self.model = PackedGPT(architecture, execution, self._batch_tokens)
         self._reports_loss = self.model.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
 
@@ -118,16 +123,18 @@ class Trainer:
             overlap_grad_reduce=replicated,
             use_distributed_optimizer=sharded,
             overlap_param_gather=sharded,
+            bucket_size=bucket_size(self.model, self._replicas),
         )
         self._wrapped = DistributedDataParallel(config, reduction, self.model)
-        if sharded:
-            self._gather_parameters_at_first_use()
+        self._gather_parameters = gather_at_first_use(self._wrapped) if sharded else lambda: None
         config.no_sync_func = self._wrapped.no_sync
         # Given the token count, megatron would wait for the device to read it; the optimizer takes the mean.
         config.finalize_model_grads_func = lambda model, _count, **options: finalize_model_grads(
             model, **options
         )
         self.optimizer = Optimizer(self._wrapped, settings, steps)
+        if self._plain:
+            self._plain.share_with(self.model)
 
     def load(self, tensors: dict[str, StoredTensor], seed: int = 0) -> None:
         """The start of a run. `seed` decides the adapters' first values."""
@@ -182,7 +189,7 @@ class Trainer:
         self.optimizer.zero_grad()
         shared = torch.zeros(2, dtype=torch.float64, device=self.execution.device)
         total, stops = shared
-        for loss in self._run(batch.micro_batches, training=True):
+        for loss in self._run(self._wrapped, batch.micro_batches, training=True):
             total += loss
         norm = self.optimizer.step(targets)
         stops.fill_(asked := stop())
@@ -191,11 +198,18 @@ class Trainer:
         return StepResult(loss, grad_norm, lr, asked or asking > 0)
 
     @torch.no_grad()
-    def sample_losses(self, rows: Sequence[Row]) -> np.ndarray:
-        """For each sample of the rows, in order, the summed loss of its targets."""
+    def sample_losses(self, rows: Sequence[Row], as_trained: bool = False) -> np.ndarray:
+        """For each sample of the rows, in order, the summed loss of its targets.
+
+        An FP8 run measures in BF16, as its export will run, unless `as_trained`.
+        """
+        model = self._wrapped
+        if self._plain and self.execution.precision == "fp8" and not as_trained:
+            self._gather_parameters()
+            model = self._plain
         first_samples = np.cumsum([0, *(len(row.lengths) for row in rows)])
         sums = np.zeros(first_samples[-1])
-        outputs = self._run(self.prepare(rows).micro_batches, training=False)
+        outputs = self._run(model, self.prepare(rows).micro_batches, training=False)
         for numbers, losses in zip(self._share(len(rows)), outputs, strict=False):
             if not numbers:
                 continue
@@ -206,6 +220,26 @@ class Trainer:
         dist.all_reduce(shared)
         return shared.cpu().numpy()
 
+    def compare_with_plain(self, rows: Sequence[Row]) -> tuple[float, float, Gap]:
+        """The mean loss, that of plain torch, and the gap between their gradients. It changes no weight.
+
+        It takes the first rows that fill two micro-batches of each replica. Each keeps its own gradient.
+        """
+        assert self._plain
+        batch = self.prepare(rows[: 2 * self._micro_rows * self._replicas])
+        self._gather_parameters()
+        losses, gradients = torch.zeros(2, dtype=torch.float64, device=self.execution.device), []
+        for model, loss in zip((self._wrapped, self._plain), losses, strict=True):
+            self.optimizer.zero_grad()
+            unsynchronised = patch.multiple(model.config, no_sync_func=None, finalize_model_grads_func=None)
+            with self._wrapped.no_sync(), unsynchronised:
+                loss += sum(self._run(model, batch.micro_batches, training=True))
+            gradients.append(sampled_gradient(self.model))
+            self.model.forget_fp8_weights()
+        sums = torch.cat([losses / (batch.targets or 1), products(*gradients)])
+        dist.all_reduce(sums)
+        return sums[0].item(), sums[1].item(), gap_of(sums[2:])
+
     def release(self) -> None:
         """Frees the device's memory, so that the process can go on to another model."""
         # The wrapper's hooks close a cycle through autograd's C++ nodes, which Python cannot collect.
@@ -213,23 +247,6 @@ class Trainer:
         vars(self).clear()
         gc.collect()
         torch.cuda.empty_cache()
-
-    def _gather_parameters_at_first_use(self) -> None:
-        """Overlaps the all-gather of updated weights with the forward pass.
-
-        megatron's own hooks wait for a weight when its module is called. The fused layers and the loss read
-        weights without that, so these hooks wait for a whole layer's at once.
-        """
-        self._wrapped.disable_forward_pre_hook(param_sync=False)
-        for module, parameters in self.model.parameters_in_order_of_use():
-            trained = (each for each in parameters if each.requires_grad)
-            buckets = list(dict.fromkeys(self._wrapped.param_to_bucket_group[each] for each in trained))
-
-            def wait(*_: Any, buckets: list[Any] = buckets) -> None:
-                for bucket in buckets:
-                    bucket.finish_param_sync()
-
-            module.register_forward_pre_hook(wait)
 
     def _share(self, rows: int) -> list[range]:
         """The rows of each of this replica's micro-batches. All replicas get as many, some maybe empty."""
@@ -242,20 +259,20 @@ class Trainer:
         if not self.execution.static_shapes:
             return pack(rows)
         batch = pack(rows, self._batch_tokens, self.execution.loss_chunk_tokens(self._batch_tokens))
-        return batch.pinned() if self.execution.device.type == "cuda" else batch
+        return batch.pinned() if self.execution.on_gpu else batch
 
-    def _run(self, micro_batches: list[MicroBatch], training: bool) -> list[torch.Tensor]:
+    def _run(self, model: Any, micro_batches: list[MicroBatch], training: bool) -> list[torch.Tensor]:
         """The model's output for each micro-batch, on one rank of each replica; nothing on the others."""
 
         def forward(batches: Iterator[MicroBatch], model: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
             output = model(next(batches).to(self.execution.device))
             return output, lambda loss: (loss, 0, loss.detach())
 
-        self._wrapped.train(training)
+        model.train(training)
         outputs = get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iter(micro_batches),
-            model=[self._wrapped],
+            model=[model],
             num_microbatches=len(micro_batches),
             seq_length=self._batch_tokens,
             micro_batch_size=1,
