@@ -7,21 +7,22 @@ the one training loop does the rest. So the run resumes, exports and shards like
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import filelock
 
 from cite_megatron.cache import cache_entry
 from cite_megatron.checksums import fingerprint
+from cite_megatron.corpus.ids import clean_ids
 from cite_megatron.errors import DamagedError, InputError, SettingsError
 from cite_megatron.evaluate.config import FINETUNE_ARM, PAPER_TASKS, TRAINABLE_TASKS, split_tasks
 from cite_megatron.evaluate.encoding import ChoiceEncoder
-from cite_megatron.evaluate.origin import loadable_model, model_origin
+from cite_megatron.evaluate.origin import loadable_model
 from cite_megatron.evaluate.task_readers import Doc, question_key, read_split
 from cite_megatron.evaluate.tasks import render_questions, sample_places
 from cite_megatron.progress import log
 from cite_megatron.provenance import Provenance, library_versions
-from cite_megatron.settings import Positive, PositiveCount, Range
+from cite_megatron.settings import PositiveCount, Range
 from cite_megatron.train.config import TrainConfig, TrainSettings
 from cite_megatron.train.run import run_provenance
 
@@ -30,14 +31,25 @@ _SAMPLES_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneConfig(TrainSettings):
+class _Recipe(TrainSettings):
+    """The defaults that differ from those of pre-training."""
+
+    FULL_BATCH_ROWS: ClassVar[int] = 8  # about 200 questions
+    FULL_LR: ClassVar[float] = 1e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Run(_Recipe, TrainConfig):
+    """Leaves unset values to the trainer, which knows those that a resumed run began with."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneConfig(_Recipe):
     # None of these tasks' test questions is trained on; those with a training split give the samples.
     tasks: tuple[str, ...] = ("paper",)
     task_data: str | None = None
     limit: PositiveCount | None = None  # training questions from each task, drawn with `seed`
     row_tokens: Annotated[int, Range(16)] = 2048
-    batch_rows: PositiveCount = 8  # about 200 questions
-    lr: Positive = 1e-5
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,12 +69,10 @@ def finetune_model(model: str | Path, output: str | Path, config: FinetuneConfig
     config = config or FinetuneConfig()
     data = training_dataset(model, config)
 
-    from cite_megatron.train.loop import train_model
+    from cite_megatron.train.entry import train_model
 
     settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(TrainSettings)}
-    train_model(
-        TrainConfig(model=str(model), data=str(data), output=str(output), arm=FINETUNE_ARM, **settings)
-    )
+    train_model(_Run(model=str(model), data=str(data), output=str(output), arm=FINETUNE_ARM, **settings))
 
 
 def finetune_provenance(config: FinetuneConfig, *, model: str, task_data: object) -> Provenance:
@@ -80,16 +90,17 @@ def training_dataset(model: str | Path, config: FinetuneConfig) -> Path:
     from cite_megatron.dataset.tokens.tokenizer import tokenizer_fingerprint
 
     model = loadable_model(model)
-    excluded = model_origin(model).get("excluded")
     docs = _training_docs(config)
+    pmids = [doc["PMID"] for doc in docs.get("pubmedqa", ())]  # these prompts hold the papers' abstracts
     source = {
         "questions": {task: len(each) for task, each in docs.items()},
+        "papers": [id for id in clean_ids(pmids, spoilt=[]).to_pylist() if id],
         "digest": fingerprint(docs),
         "lm_eval": library_versions("lm-eval")["lm-eval"],
     }
     provenance = Provenance(
         settings={"row_tokens": config.row_tokens, "seed": config.seed},
-        inputs={"source": source, "tokenizer": tokenizer_fingerprint(model), "excluded": excluded},
+        inputs={"source": source, "tokenizer": tokenizer_fingerprint(model)},
         versions={"samples": _SAMPLES_VERSION},
     )
     folder = cache_entry("finetune", provenance.key)
@@ -104,7 +115,6 @@ def training_dataset(model: str | Path, config: FinetuneConfig) -> Path:
                 tokenizer=model,
                 loss_starts=loss_starts,
                 source=source,
-                excluded=excluded,
                 row_tokens=config.row_tokens,
                 seed=config.seed,
             )
@@ -153,7 +163,7 @@ def _samples(model: str, docs: dict[str, list[Doc]], row_tokens: int) -> tuple[l
     for task, each in docs.items():
         questions = render_questions(task, each)
         requests = [asked.requests[asked.answer] for asked in questions if asked.answer is not None]
-        for prompt, choice, _ in encoder.choices(requests):
+        for prompt, choice in encoder.choices(requests):
             sample = begin + (prompt[len(begin) :] + choice)[-(row_tokens - len(begin)) :]
             cut += len(sample) < len(prompt) + len(choice)
             samples.append(sample)

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from cite_megatron.checksums import checksum, digest, fingerprint
 from cite_megatron.corpus.ids import Keys, clean_ids
+from cite_megatron.dataset.arms import ARMS
 from cite_megatron.dataset.columns import as_strings
 from cite_megatron.dataset.identities import (
     HELDOUT_KEYS,
@@ -50,6 +51,7 @@ class Reading:
     stages: tuple[dict[str, Any], ...] = ()  # one for each run, the earliest first
     unknown: tuple[str, ...] = ()
     keys: Keys = field(default_factory=distinct)  # ascending; see dataset/identities.py
+    template: Mapping[str, Any] | None = None  # the one in which it last read labelled pairs, or else papers
 
     @classmethod
     def of_model(cls, model: str | Path) -> "Reading":
@@ -63,7 +65,7 @@ class Reading:
     def read(cls, folder: Path, manifest: Mapping[str, Any]) -> "Reading":
         """The record that `write` left in the folder of this manifest."""
         if (stored := manifest.get("reading")) is None:
-            return cls(unknown=(EARLIER_RELEASE,))
+            return cls(unknown=(EARLIER_RELEASE,), template=(manifest.get("data") or {}).get("template"))
         file = folder / READING_FILE
         if stored["format_version"] > _VERSION:
             raise NewerFormatError(f"{file}: is newer than this release reads; upgrade cite-megatron")
@@ -71,12 +73,13 @@ class Reading:
             raise DamagedError(
                 f"{file}: missing or damaged, so what the model has read is lost; copy or export it again"
             )
-        return cls(tuple(stored["stages"]), tuple(stored["unknown"]), read_keys(file))
+        return cls(tuple(stored["stages"]), tuple(stored["unknown"]), read_keys(file), stored["template"])
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Writes READING_FILE, and returns what the folder's manifest must hold under `reading`."""
         write_keys(folder / READING_FILE, self.keys)
-        return {"format_version": _VERSION, **self.summary(), "checksum": checksum(folder / READING_FILE)}
+        body = {**self.summary(), "template": self.template, "checksum": checksum(folder / READING_FILE)}
+        return {"format_version": _VERSION, **body}
 
     def summary(self) -> dict[str, Any]:
         return {"stages": list(self.stages), "unknown": list(self.unknown)}
@@ -85,7 +88,9 @@ class Reading:
         """The record once the model has been trained on this arm, with the sources named in `blend`."""
         keys, counts = _papers_of(dataset, arm)
         stage = {"dataset": dataset.fingerprint, "arm": arm, **counts, "blend": list(blend)}
-        reading = Reading((*self.stages, stage), self.unknown, distinct(self.keys, keys))
+        own = dataset.manifest.get("template")
+        template = (own or self.template) if arm in ARMS and ARMS[arm].labelled else (self.template or own)
+        reading = Reading((*self.stages, stage), self.unknown, distinct(self.keys, keys), template)
         if not counts["papers"] and "questions" not in counts:
             reading = reading._doubted(UNNAMED)
         return reading._doubted(BLENDED) if blend else reading
@@ -111,13 +116,16 @@ class Reading:
         return replace(self, unknown=tuple(dict.fromkeys([*self.unknown, reason])))
 
 
-def export_manifest(model: str | Path) -> dict[str, Any]:
-    """Of a folder or a name on the Hub. Empty for a model that cite-megatron did not export."""
-    folder = fetch_model(str(model), ["config.json", MANIFEST])
-    # Other tools also put a manifest.json beside a model.
+def own_manifest(folder: Path) -> dict[str, Any]:
+    """Empty unless cite-megatron wrote the folder. Other tools also put a manifest.json beside a model."""
     ours = (folder / MANIFEST).is_file() and b'"format_version"' in (folder / MANIFEST).read_bytes()
     begun = any((folder / f".{kind}.lock").exists() for kind in ("run", "model"))  # perhaps never finished
-    manifest = read_manifest(folder) if ours or begun else {}
+    return read_manifest(folder) if ours or begun else {}
+
+
+def export_manifest(model: str | Path) -> dict[str, Any]:
+    """Of a folder or a name on the Hub. Empty for a model that cite-megatron did not export."""
+    manifest = own_manifest(fetch_model(str(model), ["config.json", MANIFEST]))
     if manifest and manifest["kind"] != "model":
         raise InputError(
             f"{model}: holds a {manifest['kind']}, not a model; give a run or a Hugging Face model"

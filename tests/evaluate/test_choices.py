@@ -51,7 +51,6 @@ def test_an_odd_tokenizer_gives_lm_evals_scores_for_the_plain_one(
     scores = Scores.open(tmp_path / "scores")
     found = [value for row in scores.outcomes["medmcqa"] for value in row["loglikelihoods"]]
     assert found == pytest.approx(expected, abs=1e-4)
-    assert not scores.scoring["as_lm_eval"]
 
 
 @pytest.mark.parametrize("change", ODD_TOKENIZERS, ids=str)
@@ -79,6 +78,6 @@ def test_the_tokens_spell_the_prompt_and_the_choice_under_any_added_tokens(model
 def test_real_tokenizers_add_no_space_to_a_choice_that_joins_the_prompts_last_word(family, real_data):
     encoder = ChoiceEncoder(real_data / "models" / family)
     for prompt, choice in (("The pro", "tein"), ("It is so.", "\n\nYes"), ("Answer:", " yes")):
-        ((before, own, _),) = encoder.choices([(prompt, choice)])
+        ((before, own),) = encoder.choices([(prompt, choice)])
         assert encoder.tokenizer.decode(before, skip_special_tokens=True) == prompt
         assert encoder.tokenizer.decode(before + own, skip_special_tokens=True) == prompt + choice

@@ -1,6 +1,7 @@
 """`finetune`: what is trained on, where the loss falls, and the way from a run to scores and curves."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from cite_megatron.errors import CiteMegatronError
 from cite_megatron.evaluate.scores import Scores
 from cite_megatron.finetune import FinetuneConfig, finetune_model, training_dataset
 from cite_megatron.report.write import Entry, write_report
-from cite_megatron.results import write_manifest
+from cite_megatron.train.length import resolved
 from cite_megatron.train.run import Run
 from tests.evaluate.faults import contents
 from tests.evaluate.made_tasks import write_json_lines
@@ -83,13 +84,21 @@ def test_a_long_prompt_loses_its_start_and_never_its_answer(model, task_data):
     assert all(prompt.endswith("Answer:") and answer for prompt, answer in texts(model, config).items())
 
 
-def test_the_record_of_excluded_papers_is_inherited(model, task_data, tmp_path):
-    config = FinetuneConfig(task_data=str(task_data), limit=1)
-    assert Dataset.open(training_dataset(model, config)).manifest["excluded"] is None
-    for file in model.iterdir():
-        (tmp_path / file.name).symlink_to(file)
-    write_manifest(tmp_path, "model", {"base_model": "m", "excluded": {"files": [], "papers": 0}})
-    assert Dataset.open(training_dataset(tmp_path, config)).manifest["excluded"] == {"files": [], "papers": 0}
+@pytest.mark.parametrize(("settings", "lr"), [({}, 1e-5), ({"lora": {"rank": 2}}, 2e-4)])
+def test_the_default_batch_shrinks_on_few_questions_and_lora_has_its_own_rate(
+    settings, lr, model, task_data, tmp_path
+):
+    config = FinetuneConfig(
+        task_data=str(task_data), tasks=("medmcqa",), row_tokens=256, log_to=(), **settings
+    )
+    finetune_model(model, tmp_path, config)
+    run, rows = (
+        Run.open(tmp_path),
+        Dataset.open(training_dataset(model, config)).manifest["arms"]["finetune"]["rows"],
+    )
+    assert (run.manifest["steps"], run.manifest["settings"]["lr"]) == (rows, lr) and rows > 1
+    many = SimpleNamespace(manifest={"arms": {"finetune": {"rows": 99_999}}})
+    assert resolved(config, many).batch_rows == 8
 
 
 @pytest.mark.parametrize("name", ["finetune.bin", "finetune.loss_starts", "manifest.json"])

@@ -186,7 +186,7 @@ def remove_the_tokenizer(folder):
         (remove_the_tokenizer, "cannot be loaded"),
         (lambda folder: os.truncate(folder / "model.safetensors", 999), "cannot be loaded"),
         (lambda folder: (folder / ".model.lock").touch(), "not a finished"),
-        (shutil.rmtree, "no such folder"),
+        (shutil.rmtree, "not a folder"),
     ],
 )
 def test_a_faulty_model_is_refused_and_nothing_is_left(damage, message, model, config, tmp_path):

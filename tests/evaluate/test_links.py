@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import cite_megatron as cm
 from cite_megatron.cli.app import app
 from tests.evaluate.test_probes import token_loglikelihoods
+from tests.made_readers import STORED
 from tests.train.tiny import write_tiny_model
 
 TEMPLATE = {
@@ -50,13 +51,12 @@ def folder(model, tmp_path_factory):
     return folder
 
 
-def expected(model, pairs, context=None):
+def expected(model, pairs):
     network, encode = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model).encode
     chances = []
     for first, second in pairs:
         both = [encode(f"A {first} B {second}\n{label}") for label in ("yes", "no")]
-        lost = max(map(len, both)) - context - 1 if context else 0
-        yes, no = (float(token_loglikelihoods(network, tokens[lost:]).double().sum()) for tokens in both)
+        yes, no = (float(token_loglikelihoods(network, tokens).double().sum()) for tokens in both)
         chances.append(1 / (1 + math.exp(no - yes)))
     return pytest.approx(chances, rel=1e-3)
 
@@ -69,7 +69,7 @@ def write_csv(file, rows, **options):
 
 @pytest.mark.quick
 def test_ids_are_scored_in_the_models_own_template_and_the_rows_are_kept(folder, tmp_path):
-    notes = ["=1+1", "-2.5", 'two\nlines, "quoted"', "", "β"]
+    notes = ["=1+1", "-2.5", 'two\nlines, "quoted"', "", " β (95% CI; -0.3) "]
     rows = [[note, second, first] for note, (first, second) in zip(notes, PAIRS, strict=True)]
     file = write_csv(
         tmp_path / "pairs.csv", [["My pairs"], [], ["My note", "Second", "FIRST"], *rows], delimiter=";"
@@ -93,11 +93,44 @@ def test_texts_are_scored_alike_from_any_format_and_in_batches(folder, tmp_path)
     assert cm.score_pairs(folder / "model", tmp_path / "pairs.parquet", batch_tokens=999) == right
 
 
-def test_a_pair_past_the_context_loses_its_start_and_a_dataset_may_give_the_template(folder, tmp_path):
-    short = write_tiny_model(tmp_path / "model", max_position_embeddings=48)
-    pairs = [(text(1) * 3, text(2)), (text(3), text(4) * 5)]
-    file = write_csv(tmp_path / "pairs.csv", [["first", "second"], *pairs])
-    assert cm.score_pairs(short, file, dataset=folder / "dataset") == expected(short, pairs, context=48)
+def test_a_pair_past_the_context_keeps_its_template_and_the_start_of_both_texts(folder, tmp_path):
+    encode = AutoTokenizer.from_pretrained(folder / "model").encode
+    kept = "x" * 30  # each of these letters is a token
+    context = max(len(encode(f"A {kept} B {text(2)}\n{label}")) for label in ("yes", "no")) - 1
+    short = write_tiny_model(tmp_path / "model", max_position_embeddings=context)
+    file = write_csv(tmp_path / "pairs.csv", [["first", "second"], ["x" * 99 + " and more", text(2)]])
+    assert cm.score_pairs(short, file, dataset=folder / "dataset") == expected(short, [(kept, text(2))])
+
+
+def test_a_column_of_ids_may_stand_beside_one_of_new_texts(folder, tmp_path):
+    new = ["A new abstract, on 7 mice.", "脳の研究をマウスで行いました。"]
+    pairs = [(text(7), new[0]), (text(3), new[1])]
+    rows = [("PMID: 7", new[0]), ("3", new[1])]
+    for header, order in ((["first", "second"], 1), (["second", "first"], -1)):
+        file = write_csv(tmp_path / "pairs.csv", [header, *rows])
+        right = expected(folder / "model", [pair[::order] for pair in pairs])
+        assert cm.score_pairs(folder / "model", file, corpus=folder / "corpus") == right
+
+
+@pytest.mark.parametrize(
+    "id", ["17", "doi: 10.1000/a b c", "smith", "Müller 2020", "17; 18", "1.2E+07", "１７"]
+)
+def test_an_id_is_never_scored_as_a_text(id, folder, tmp_path):
+    rows = [["first", "second"], [text(1), text(2)], [text(1), id]]
+    file = write_csv(tmp_path / "pairs.csv", rows)
+    with pytest.raises(cm.InputError, match="line 3: .* looks like an id"):
+        cm.score_pairs(folder / "model", file)
+    with pytest.raises(cm.InputError, match="names no single paper|formatted as a quantity"):
+        cm.score_pairs(folder / "model", file, corpus=folder / "corpus")
+
+
+def test_the_template_outlasts_fine_tuning_and_an_unknown_one_is_not_guessed(folder, task_data, tmp_path):
+    config = cm.FinetuneConfig(tasks=("medmcqa",), task_data=task_data, steps=0, log_to=())
+    cm.finetune_model(folder / "model", tmp_path / "tuned", config)
+    file = write_csv(tmp_path / "pairs.csv", [["first", "second"], [text(1), text(2)]])
+    assert cm.score_pairs(tmp_path / "tuned", file) == expected(folder / "model", [(text(1), text(2))])
+    with pytest.raises(cm.InputError, match="does not record the template"):
+        cm.score_pairs(next(STORED.glob("0.1/study/models/*/")), file)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +140,8 @@ def test_a_pair_past_the_context_loses_its_start_and_a_dataset_may_give_the_temp
         ("first,second\n", True, "has no pairs"),
         ("first,second\n1,2\n3,\n", True, "line 3: second is empty"),
         ("first,second\n1,2\n3,99\n", True, "line 3: '99' names no single paper"),
-        ("first,second\n1,2\n", False, "look like ids, not texts; give --corpus"),
+        ("first,second\n1,2\n", False, "line 2: '1' looks like an id, .* give --corpus"),
+        ("first,second\n1,2\n3,A new text\n", True, "line 3: .* keep ids and texts in columns of their own"),
         ("first,second,p_linked\n1,2,0.5\n", True, "has a column p_linked already"),
         ('{"first": "a b", "second": "\\ud800"}', False, "line 1: holds a NUL or half"),
     ],

@@ -109,12 +109,12 @@ def score(
     pairs: Annotated[Path, typer.Argument(help="A table with the columns first and second.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new .csv or .tsv file.")],
     corpus: Annotated[
-        Path | None, typer.Option(help="The corpus, if the columns hold ids, not texts.")
+        Path | None, typer.Option(help="The corpus, for a column that holds ids, not texts.")
     ] = None,
     dataset: Annotated[
         Path | None, typer.Option(help="Use this dataset's template. [default: the model's own]")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto (which is float32), bfloat16 or float16.")] = "auto",
     batch_tokens: Annotated[int | None, typer.Option(help="The most tokens in one forward pass.")] = None,
     workers: Annotated[int | None, typer.Option(help="Copies of the model. [default: one a GPU]")] = None,
 ) -> None:

@@ -1,7 +1,7 @@
 """The keys by which a paper is recognised in another corpus: each of its ids, its abstract and its title.
 
 A number such as a PMID is its own key. Any other key is a hash of 48 bits, so that a sorted file of millions
-takes about three bytes for each, and a stranger is mistaken for one of them less than once in 100,000 times.
+takes about three bytes for each, and a match by chance is rare. Such a match only costs a question.
 """
 
 import string

@@ -45,11 +45,13 @@ class EvalConfig(Settings):
     tasks: tuple[str, ...] = ()  # none: the paper's nine, and with `probes` the held-out tasks too
     task_data: str | None = None  # a folder of the publishers' files; without it, the Hugging Face hub
     probes: str | None = None  # the dataset whose held-out papers make the held-out tasks
+    unread_by: tuple[str, ...] = ()  # models, runs or datasets whose papers those tasks leave out as well
     limit: PositiveCount | None = None
     limits: Limits = field(default_factory=Limits)
     seed: Count = 0  # of the sample that a limit draws
     fewshot: Count = 3  # for the paper's tasks
     chat_template: bool = False
+    chat_template_from: str | None = None  # a model whose template takes the place of the scored one's
     batch_size: PositiveCount | None = None
     batch_tokens: PositiveCount | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -59,6 +61,8 @@ class EvalConfig(Settings):
         super().__post_init__()
         if self.batch_size and self.batch_tokens:
             raise SettingsError("give either batch_size or batch_tokens, not both")
+        if self.chat_template_from and not self.chat_template:
+            raise SettingsError("chat_template_from does nothing without chat_template=true; set that too")
         split_tasks(self.tasks)
 
     @property
@@ -66,6 +70,10 @@ class EvalConfig(Settings):
         """Those that are built in."""
         built_in, others = split_tasks(self.tasks)
         return built_in if built_in or others else PAPER_TASKS + (HELDOUT_TASKS if self.probes else ())
+
+    @property
+    def asks_heldout(self) -> bool:
+        return any(name in HELDOUT_TASKS for name in self.task_names)
 
     @property
     def other_tasks(self) -> tuple[str, ...]:
@@ -81,9 +89,10 @@ class EvalConfig(Settings):
             return {"batch_size": self.batch_size or 1}
         return {"batch_size": None, "batch_tokens": self.batch_tokens or GPU_BATCH_TOKENS}
 
-    def dtype_on(self, on_gpu: bool) -> str:
-        """Most CPUs only emulate 16-bit arithmetic. On a GPU, `auto` stays: the weights' own."""
-        return "float32" if self.dtype == "auto" and not on_gpu else self.dtype
+    @property
+    def scoring_dtype(self) -> str:
+        """16 bits would round most of a short run away, and a base model is scored like its arms."""
+        return "float32" if self.dtype == "auto" else self.dtype
 
 
 def split_tasks(items: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cite_megatron.errors import InputError
+from cite_megatron.hub import split_revision
 
 # SentencePiece puts a space before a text's first word, so a choice is encoded after one of these.
 _LEADS = ("\n", "0", "a")
@@ -22,7 +23,6 @@ _CHAT_DATE = datetime(2024, 7, 26)  # the one that Llama 3's template falls back
 class Encoded(NamedTuple):
     prompt: list[int]
     choice: list[int]
-    as_lm_eval: bool  # whether lm-eval, and so release 0.1, has these same tokens
 
 
 class ChoiceEncoder:
@@ -30,8 +30,11 @@ class ChoiceEncoder:
         from transformers import AutoTokenizer
 
         options = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
+        name, revision = split_revision(str(model))
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False, **options)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False, **options
+            )
         except Exception as error:  # transformers, tokenizers and the hub share no class
             raise unloadable(model, error) from None
         self._model = model
@@ -40,7 +43,6 @@ class ChoiceEncoder:
             raise InputError(f"{model}: its tokenizer cannot be loaded; copy the tokenizer's files there")
         marked = self.tokenizer.encode("a", add_special_tokens=add_bos_token is not False)
         self.begin: list[int] = marked[: marked.index(plain[0])]
-        self.appends_end = len(marked) > len(self.begin) + len(plain)
 
     def choices(self, requests: Sequence[tuple[str, str]], chat: bool = False) -> list[Encoded]:
         """Each request is a prompt and a choice. Special tokens are read only in a `chat`."""
@@ -55,9 +57,7 @@ class ChoiceEncoder:
             clean_cut = whole[: len(tokens)] == tokens and len(whole) > len(tokens)
             choice = whole[len(tokens) :] if clean_cut else self._apart(text[len(prompt) :])
             begin = [] if chat and tokens[:1] == self.begin[:1] else self.begin
-            encoded.append(
-                Encoded(begin + tokens or self._start(), choice, clean_cut and not self.appends_end)
-            )
+            encoded.append(Encoded(begin + tokens or self._start(), choice))
         return encoded
 
     def with_spans(self, text: str, *offsets: int) -> tuple[list[int], list[int]]:
@@ -76,14 +76,21 @@ class ChoiceEncoder:
                     f"a question holds {token}, a special token of {self._model}; "
                     "remove it, or leave chat_template off"
                 )
-        return self.tokenizer.apply_chat_template(
+        prompt = self.tokenizer.apply_chat_template(
             messages,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
             # Llama 3.2 and SmolLM3 write today's date into the prompt, which would change it every day.
             strftime_now=_CHAT_DATE.strftime,
+            # A choice that stands where the model would begin to think is scored at chance.
+            enable_thinking=False,
+            thinking=False,
         )
+        # The templates of QwQ and DeepSeek-R1 have no such switch, and always open a thought.
+        if add_generation_prompt and prompt.rstrip().endswith("<think>"):
+            return prompt.rstrip() + "\n\n</think>\n\n"
+        return prompt
 
     def _apart(self, choice: str) -> list[int]:
         for lead in _LEADS:

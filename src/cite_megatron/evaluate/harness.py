@@ -14,7 +14,7 @@ from cite_megatron.checksums import fingerprint
 from cite_megatron.evaluate.config import PAIR_PROBES, PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.journal import Journal
 from cite_megatron.evaluate.measures import favourite_share, summarize
-from cite_megatron.evaluate.origin import loadable_model, model_digest, model_origin
+from cite_megatron.evaluate.origin import loadable_model, model_origin
 from cite_megatron.evaluate.probes import CONTEXTS, Probe
 from cite_megatron.evaluate.provenance import SCORING_VERSION
 from cite_megatron.evaluate.questions import Questions
@@ -23,6 +23,7 @@ from cite_megatron.evaluate.scores import Outcomes, write_scores
 from cite_megatron.evaluate.tasks import Exam
 from cite_megatron.progress import log, progress
 from cite_megatron.provenance import library_versions
+from cite_megatron.reading import Reading
 from cite_megatron.results import locked, publish
 
 
@@ -38,29 +39,30 @@ def evaluate_model(
     devices = choose_devices(workers)
     with locked(output, "scores", replace=True):
         model = loadable_model(model)
-        origin = model_origin(model)
+        reading = Reading.of_model(model)
+        origin = model_origin(model, reading)
         # All tasks are read before the model, so that a faulty one costs no GPU time.
-        asked = Questions.load(model, config)
+        asked = Questions.load(model, reading, config)
         digests = asked.digests()
         versions = library_versions("cite-megatron", "torch", "transformers", "tokenizers")
         device = devices[0].partition(":")[0]
         with scorers(model, config, devices) as run:
             settings = _settings(run, config)
             journal = Journal(
-                output, fingerprint([model_digest(model), settings, device, versions, SCORING_VERSION])
+                output, fingerprint([origin["digest"], settings, device, versions, SCORING_VERSION])
             )
             evaluation = _Evaluation(run, settings, journal)
             outcomes = {exam.name: evaluation.answer(exam) for exam in asked.exams}
             if asked.probes:
                 outcomes[PAIR_PROBES] = evaluation.probe(asked.probes, digests[PAIR_PROBES])
-            (appends_end,) = run(Scorer.appends_end_token, [()])
         about = {
             "model": origin,
             "settings": settings,
             "device": device,
             "questions": digests,
             "limited": asked.limited,
-            "scoring": {"version": SCORING_VERSION, "as_lm_eval": evaluation.as_lm_eval and not appends_end},
+            "exposure": asked.exposure,
+            "scoring": {"version": SCORING_VERSION},
             "versions": versions,
         }
         results = summarize(outcomes)
@@ -73,8 +75,8 @@ def evaluate_model(
 def _settings(run: ScorerMap, config: EvalConfig) -> dict[str, Any]:
     """Two sets of scores are compared only if these are equal."""
     (resolved,) = run(Scorer.describe, [()])
-    chat = {"chat_template": True} if config.chat_template else {}
-    return {"fewshot": config.fewshot, **resolved, **chat, "lm_eval": library_versions("lm-eval")["lm-eval"]}
+    prompts = {"fewshot": config.fewshot, "chat_template": config.chat_template}
+    return {**prompts, **resolved, "lm_eval": library_versions("lm-eval")["lm-eval"]}
 
 
 @dataclass
@@ -84,7 +86,6 @@ class _Evaluation:
     run: ScorerMap
     settings: dict[str, Any]
     journal: Journal
-    as_lm_eval: bool = True  # so far, lm-eval would have read the same tokens
 
     def answer(self, exam: Exam) -> Outcomes:
         name, questions = exam.name, exam.questions
@@ -97,7 +98,6 @@ class _Evaluation:
         outcomes = []
         for index, question in enumerate(questions):
             values = answers[index]["loglikelihoods"]
-            self.as_lm_eval &= answers[index]["as_lm_eval"]
             # A task that measures mutual information asks each choice a second time, with no prompt.
             prompted = sum(bool(prompt) for prompt, _ in question.requests)
             prediction = int(np.argmax(values[: prompted or None]))

@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import fingerprint, sampled_digest
-from cite_megatron.errors import InputError
+from cite_megatron.checksums import digest, fingerprint
 from cite_megatron.hub import fetch_model
-from cite_megatron.results import MANIFEST, read_manifest
+from cite_megatron.reading import Reading, export_manifest, is_edited
+from cite_megatron.results import MANIFEST
 
-_DECIDING_FILES = ("*.safetensors", "*.json", "*.jinja", "*.model", "*.txt")
+# The weights, an adapter, the config, and the tokenizer with its chat templates.
+_DECIDING_FILES = (
+    *("*.safetensors", "adapter_model.*", "*.json", "*.jinja", "*.model*", "*.txt", "*.tiktoken"),
+    "additional_chat_templates/*",
+)
 
 
 def loadable_model(model: str | Path) -> str:
@@ -19,42 +23,32 @@ def loadable_model(model: str | Path) -> str:
     return model_folder(str(path if path.exists() else model))
 
 
-def export_manifest(model: str | Path) -> dict[str, Any]:
-    """Empty for a model that cite-megatron did not export."""
-    folder = Path(model)
-    # Other tools also put a manifest.json beside a model.
-    ours = (folder / MANIFEST).is_file() and b'"format_version"' in (folder / MANIFEST).read_bytes()
-    begun = any((folder / f".{kind}.lock").exists() for kind in ("run", "model"))  # perhaps never finished
-    manifest = read_manifest(folder) if ours or begun else {}
-    if manifest and manifest["kind"] != "model":
-        raise InputError(
-            f"{model}: holds a {manifest['kind']}, not a model; give a run or a Hugging Face model"
-        )
-    return manifest
-
-
-def model_origin(model: str | Path) -> dict[str, Any]:
+def model_origin(model: str, reading: Reading) -> dict[str, Any]:
     """An export is known by its manifest, wherever it lies; any other model by the name given."""
-    manifest = export_manifest(model)
+    manifest, facts = export_manifest(model), {"digest": model_digest(model), "reading": reading.summary()}
     if not manifest:
-        return {"name": str(model)}
-    kept = {key: manifest.get(key) for key in ("fingerprint", "arm", "seed", "excluded")}
-    return {"name": manifest["base_model"], **kept, "training": training_facts(manifest)}
+        return {"name": model, **facts}
+    if is_edited(model, manifest):  # then it is no longer the arm that the manifest describes
+        edited = {"fingerprint": facts["digest"], "arm": None, "seed": None, "edited": True}
+        return {"name": manifest["base_model"], **edited, **facts}
+    kept = {key: manifest.get(key) for key in ("fingerprint", "arm", "seed")}
+    return {"name": manifest["base_model"], **kept, **facts, "training": training_facts(manifest)}
 
 
 def training_facts(manifest: dict[str, Any]) -> dict[str, Any]:
     """From the manifest of a run or an export. What an earlier release did not record is None."""
     return {
         "pairs": (manifest.get("data") or {}).get("pairs"),
-        **{key: manifest.get(key) for key in ("tokens", "steps", "versions")},
+        **{key: manifest.get(key) for key in ("tokens", "steps", "versions", "loss_change")},
         **{key: manifest.get("settings", {}).get(key) for key in ("lr", "batch_rows")},
     }
 
 
 def model_digest(model: str) -> str:
-    """Of the weights, the config and the tokenizer. A folder of the Hub's cache is named after its commit."""
+    """Of all that decides a model's answers, wherever it lies. A model on the Hub is known by its commit."""
     folder = fetch_model(model, ["config.json"])
-    if not Path(model).exists():
+    if not Path(model).expanduser().exists():
         return folder.name
-    files = sorted({file for pattern in _DECIDING_FILES for file in folder.glob(pattern)})
-    return fingerprint([[file.name, file.stat().st_mtime_ns, sampled_digest(file)] for file in files])
+    files = {file for pattern in _DECIDING_FILES for file in folder.glob(pattern) if file.is_file()}
+    names = {file.relative_to(folder).as_posix() for file in files if not file.name.startswith(".")}
+    return fingerprint({name: digest(folder / name) for name in names - {MANIFEST}})

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from cite_megatron.checksums import fingerprint
 from cite_megatron.errors import CiteMegatronError, InputError, SettingsError, UnsupportedError
 from cite_megatron.evaluate.config import TASK_FILE_SUFFIXES, TASKS, EvalConfig
 from cite_megatron.evaluate.measures import RESERVED_NAMES
@@ -91,9 +92,14 @@ def _exam(name: str, task: Any, config: EvalConfig, chat: ChatTemplate | None) -
             raise InputError(
                 f"{name}, question {question.number + 1}: a choice is empty; fix the task's data"
             )
-    first = exam.questions[0]
-    mark(first, [-1.0] * len(first.requests))  # a faulty rule shows before the model loads
-    return dataclasses.replace(exam, mark=mark)
+    # The rule may lie in included files or in Python, so it is known by the marks that it gives. This also
+    # shows a faulty one before the model loads.
+    marks = [
+        mark(question, [-1.0 if at == best else -2.0 for at in range(len(question.requests))])
+        for question in exam.questions
+        for best in range(len(question.requests))
+    ]
+    return dataclasses.replace(exam, mark=mark, rule=fingerprint([metric, marks]))
 
 
 @contextmanager

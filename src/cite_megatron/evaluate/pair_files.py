@@ -17,10 +17,11 @@ from cite_megatron.corpus.streams import Stream, open_streams
 from cite_megatron.errors import InputError
 from cite_megatron.evaluate.task_files import read_json_records
 from cite_megatron.results import atomic_file
-from cite_megatron.tables import Table, column_name, is_text, spreadsheet_text
+from cite_megatron.tables import Table, column_name, is_text
 
 P_LINKED = "p_linked"
 _PAIR = ("first", "second")
+_FORMULA = re.compile(r'[\s"]*[=+@-]')
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 
 _Rows = list[tuple[str, list[str]]]  # where each stands, for messages, and its cells
@@ -52,7 +53,7 @@ class PairTable:
             for name, cell in zip(_PAIR, pair, strict=True):
                 if not cell:
                     raise InputError(f"{place}: {name} is empty; fill it in, or remove the row")
-        for place, cells in table.rows:
+        for place, cells in [(f"{file}, header", table.header), *table.rows]:
             if not all(map(is_text, cells)):
                 raise InputError(f"{place}: holds a NUL or half of a character; fix it")
         return table
@@ -63,12 +64,20 @@ class PairTable:
 
     def write(self, file: Path, chances: Sequence[float]) -> None:
         def shown(cells: list[str]) -> list[str]:
-            return [cell if _NUMBER.fullmatch(cell) else spreadsheet_text(cell) for cell in cells]
+            return [
+                f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell.strip()) else cell
+                for cell in cells
+            ]
 
         with atomic_file(file) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
-            writer = csv.writer(stream, delimiter="\t" if file.suffix.lower() == ".tsv" else ",")
-            writer.writerow([*shown(self.header), P_LINKED])
-            writer.writerows([*shown(cells), p] for (_, cells), p in zip(self.rows, chances, strict=True))
+            delimiter = "\t" if file.suffix.lower() == ".tsv" else ","
+            plain = csv.writer(stream, delimiter=delimiter)
+            quoting = csv.writer(stream, delimiter=delimiter, quoting=csv.QUOTE_ALL)
+            rows = [self.header, *(cells for _, cells in self.rows)]
+            for cells, added in zip(rows, [P_LINKED, *chances], strict=True):
+                # A spreadsheet may also split at a semicolon, unless that stands within quotes.
+                writer = quoting if any(";" in cell for cell in cells) else plain
+                writer.writerow([*shown(cells), added])
 
 
 def _read(stream: Stream) -> tuple[list[str], _Rows]:
@@ -80,23 +89,36 @@ def _read(stream: Stream) -> tuple[list[str], _Rows]:
         return _from_records([(f"{stream.name}, row {at}", each) for at, each in enumerate(records, 1)])
     if stream.start.startswith((b"{", b"[")):
         return _from_records(list(read_json_records(stream.path)))
-    table = Table(
-        stream.file, stream.name, lambda names: set(_PAIR) <= set(map(column_name, names)), spelling=str.strip
-    )
+    content = stream.file.read()
+
+    def read(**options: Any) -> Table:
+        return Table(io.BytesIO(content), stream.name, _is_header, **options)
+
+    table = read(spelling=str.strip)
     if table.header is None:
         return next((cells for _, cells in table.first_rows()), []), []
-    return table.header, [(table.place(line), cells) for line, cells in table.rows()]
+    # The spaces round a cell are the user's too. They are kept wherever that reads the row in the same way.
+    untrimmed = read(trim=False, spelling=str, on_fault=lambda place, cause: None)
+    as_typed = dict(untrimmed.rows())
+
+    def with_spaces(cells: list[str], typed: list[str] | None) -> list[str]:
+        return typed if typed and [cell.strip() for cell in typed] == cells else cells
+
+    rows = [(table.place(line), with_spaces(cells, as_typed.get(line))) for line, cells in table.rows()]
+    return with_spaces(table.header, untrimmed.header), rows
+
+
+def _is_header(names: list[str]) -> bool:
+    return set(_PAIR) <= set(map(column_name, names))
 
 
 def _from_records(records: list[tuple[str, Any]]) -> tuple[list[str], _Rows]:
     def cell(value: Any) -> str:
-        return (
-            json.dumps(value, default=str)
-            if isinstance(value, list | dict)
-            else ""
-            if value is None
-            else str(value)
-        )
+        if isinstance(value, list | dict | bool):
+            return json.dumps(value, default=str, ensure_ascii=False)
+        if isinstance(value, bytes):
+            return value.decode(errors="surrogateescape")
+        return "" if value is None else str(value)
 
     for place, record in records:
         if not isinstance(record, dict):

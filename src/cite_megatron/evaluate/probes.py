@@ -1,10 +1,10 @@
-"""Makes the probes' questions from a dataset's held-out papers, none of which any arm was trained on.
+"""Makes the probes' questions from a dataset's held-out papers, less those that a model has read.
 
 The draws are seeded and made one question after another, so a lower limit gives the start of the same list.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,10 +49,12 @@ class Probe:
     pairs: tuple[PairText, ...]
 
 
-def labelled_pairs(dataset_path: str | None) -> list[Doc]:
+def labelled_pairs(dataset_path: str | None, read: Collection[str] = ()) -> list[Doc]:
     """The held-out pairs as questions, linked and unlinked in turn, so that any limit keeps the balance."""
-    dataset = _open(dataset_path)
-    pairs = dataset.heldout_pairs().to_pylist()
+    dataset, read = open_probes(dataset_path), set(read)
+    pairs = [
+        pair for pair in dataset.heldout_pairs().to_pylist() if not read & {pair["first"], pair["second"]}
+    ]
     kinds = {
         kind: [pair for pair in pairs if pair["kind"] == kind] for kind in ("linked", "uniform", "matched")
     }
@@ -71,20 +73,24 @@ def labelled_pairs(dataset_path: str | None) -> list[Doc]:
             }
         )
     if not docs:
-        raise _too_few(dataset, "pairs")
+        raise _too_few(dataset, read, "pairs")
     return docs
 
 
 class HeldoutPapers:
-    def __init__(self, dataset_path: str | None) -> None:
+    """Those whose ids are not in `read`."""
+
+    def __init__(self, dataset_path: str | None, read: Collection[str] = ()) -> None:
         from sklearn.feature_extraction.text import TfidfVectorizer
 
-        self._dataset = _open(dataset_path)
-        papers = self._dataset.heldout_papers()
+        self._dataset, self._read = open_probes(dataset_path), set(read)
+        papers, edges = self._dataset.heldout_papers(), self._dataset.heldout_edges()
+        unread = np.array([id not in self._read for id in papers["id"].to_pylist()], bool)
+        papers = papers.filter(unread)
         self._ids = papers["id"].to_pylist()
-        self._edges = self._dataset.heldout_edges()
+        self._edges = (np.cumsum(unread) - 1)[edges[unread[edges].all(axis=1)]]
         if not len(self._edges):
-            raise _too_few(self._dataset, "citations")
+            raise _too_few(self._dataset, self._read, "citations")
         self._texts = [text[:ABSTRACT_CHARACTERS].rstrip() for text in papers["text"].to_pylist()]
         ends = np.concatenate([self._edges, self._edges[:, ::-1]]).T
         self._links = scipy.sparse.csr_matrix((np.ones(ends.shape[1], bool), ends), shape=[len(papers)] * 2)
@@ -93,12 +99,12 @@ class HeldoutPapers:
     def probes(self, limit: int | None) -> list[Probe]:
         if probes := list(itertools.islice(self._probes(), limit or DEFAULT_LIMIT)):
             return probes
-        raise _too_few(self._dataset, "papers that do not cite each other")
+        raise _too_few(self._dataset, self._read, "papers that do not cite each other")
 
     def two_hop(self, limit: int | None) -> list[Doc]:
         if docs := list(itertools.islice(self._two_hop(), limit or DEFAULT_LIMIT)):
             return docs
-        raise _too_few(self._dataset, "chains of two citations")
+        raise _too_few(self._dataset, self._read, "chains of two citations")
 
     def _probes(self) -> Iterator[Probe]:
         random = np.random.default_rng(0)
@@ -159,7 +165,7 @@ class HeldoutPapers:
         return self._vectors @ self._vectors[paper].toarray()[0]
 
 
-def _open(path: str | None) -> Dataset:
+def open_probes(path: str | None) -> Dataset:
     if path is None:
         raise SettingsError("heldout_pairs, two_hop and pair_probes are made from a dataset; give --probes")
     return Dataset.open(Path(path).expanduser())
@@ -169,7 +175,13 @@ def _labels(template: Template) -> list[str]:
     return [label for label in (template.linked, template.linked_reverse, template.unlinked) if label]
 
 
-def _too_few(dataset: Dataset, what: str) -> InputError:
+def _too_few(dataset: Dataset, read: Collection[str], what: str) -> InputError:
+    if read:
+        return InputError(
+            f"{dataset.path}: training has read {len(read):,} of its {len(dataset.heldout_papers()):,} "
+            f"held-out papers, going by their ids, titles and abstracts, and the rest have no {what}; "
+            "give --probes a dataset whose held-out papers were never trained on, or choose other tasks"
+        )
     return InputError(
         f"{dataset.path}: its held-out papers have no {what}; build it with more heldout_pairs, "
         "or choose other tasks"

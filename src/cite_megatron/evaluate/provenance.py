@@ -3,19 +3,30 @@
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import checksum
+from cite_megatron.checksums import digest, fingerprint
 from cite_megatron.evaluate.config import HELDOUT_TASKS, EvalConfig
+from cite_megatron.evaluate.encoding import ChoiceEncoder
+from cite_megatron.evaluate.origin import loadable_model
 from cite_megatron.evaluate.other_tasks import load_other_exams
+from cite_megatron.evaluate.probes import open_probes
+from cite_megatron.evaluate.task_files import TaskFolder
+from cite_megatron.evaluate.unread import read_papers
 from cite_megatron.provenance import Provenance, library_versions
 
 # Rises when the same model and settings come to give other scores. Release 0.1 is 1.
-SCORING_VERSION = 2
+SCORING_VERSION = 3
 
 
 def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> Provenance:
-    """`model` and `probes`, the dataset, are fingerprints. As in training, torch only changes rounding."""
+    """`model` and `probes`, the dataset, are fingerprints. As in training, torch only changes rounding.
+
+    If the model may have read some of the held-out papers, `config.unread_by` must name it or its datasets.
+    """
     names = config.task_names
     published = [name for name in names if name not in HELDOUT_TASKS]
+    read = read_papers(open_probes(config.probes), config.unread_by) if config.asks_heldout else []
+    lender = config.chat_template_from
+    chat = ChoiceEncoder(loadable_model(lender)).tokenizer.chat_template if lender else None
     return Provenance(
         settings={
             "limits": {name: config.limit_of(name) for name in names},
@@ -24,7 +35,9 @@ def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> 
         },
         inputs={
             "model": model,
-            "probes": probes if set(names) & set(HELDOUT_TASKS) else None,
+            "probes": probes if config.asks_heldout else None,
+            "left_out": fingerprint(read),
+            "chat_template": fingerprint(chat),
             "task_data": task_data_checksums(config.task_data) if published else [],
             "other_tasks": {exam.name: exam.digest for exam in load_other_exams(config)},
         },
@@ -36,16 +49,18 @@ def scoring_method(config: EvalConfig) -> dict[str, Any]:
     """The settings in which two sets of scores must agree, whatever their questions."""
     import torch
 
-    on_gpu = torch.cuda.is_available()
     return {
         "fewshot": config.fewshot,
         "chat_template": config.chat_template,
-        **config.batching(on_gpu),
-        "dtype": config.dtype_on(on_gpu),
+        **config.batching(torch.cuda.is_available()),
+        "dtype": config.scoring_dtype,
         "add_bos_token": config.add_bos_token,
     }
 
 
 def task_data_checksums(folder: str | None) -> list[list[str]]:
-    files = sorted(Path(folder).expanduser().rglob("*")) if folder else []
-    return [[file.name, checksum(file)] for file in files if file.is_file() and not file.name.startswith(".")]
+    """Of every file that a task could be read from. Its folder may decide which task that is."""
+    if folder is None:
+        return []
+    found = TaskFolder(Path(folder))
+    return [[file.relative_to(found.root).as_posix(), digest(file)] for file in found.files]

@@ -1,18 +1,21 @@
 """Holds a Hugging Face model on a device, and scores questions and pairs with it. Several devices each get a
 process with a whole copy."""
 
+import bisect
 import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from lm_eval.models.huggingface import HFLM
 
+from cite_megatron.dataset.template import Template
 from cite_megatron.errors import InputError, UnsupportedError
 from cite_megatron.evaluate.config import EvalConfig
 from cite_megatron.evaluate.encoding import ChoiceEncoder, Encoded, unloadable
@@ -21,11 +24,13 @@ from cite_megatron.evaluate.probes import PairText
 from cite_megatron.evaluate.tasks import Question, quiet_lm_eval
 from cite_megatron.hub import fetch_model
 from cite_megatron.settings import PositiveCount, checked
+from cite_megatron.train.hardware import tf32_off
 from cite_megatron.workers import open_dedicated
 
 # Calls a method of Scorer with each tuple of arguments, and yields the results in order.
 ScorerMap = Callable[[Callable[..., Any], Iterable[tuple[Any, ...]]], Iterator[Any]]
 
+_MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json", "adapter_*")
 _BATCHES_IN_A_JOB = 4
 _ITEMS_IN_A_JOB = 256  # when batches are by tokens
 
@@ -34,7 +39,6 @@ _ITEMS_IN_A_JOB = 256  # when batches are by tokens
 class Answered:
     loglikelihoods: list[float]  # one for each choice
     truncated: bool  # the start of the prompt did not fit the model's context
-    as_lm_eval: bool  # lm-eval would cut prompts and choices into the same tokens
 
     @property
     def figures(self) -> list[float]:
@@ -58,11 +62,12 @@ class Scorer:
         transformers.logging.disable_progress_bar()
         self._encoder = ChoiceEncoder(model, config.add_bos_token)
         self._batching = config.batching(on_gpu=device != "cpu")
-        folder = fetch_model(model, ("config.json", "model*.safetensors", "model.safetensors.index.json"))
+        folder = fetch_model(model, _MODEL_FILES)
+        _require_usable_adapter(model, folder)
         try:
             network, loading = transformers.AutoModelForCausalLM.from_pretrained(
                 folder,
-                dtype=config.dtype_on(device != "cpu"),
+                dtype=config.scoring_dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -85,9 +90,6 @@ class Scorer:
             "dtype": str(self._lm.model.dtype).removeprefix("torch."),
             "add_bos_token": self._encoder.begin[:1] == [self._encoder.tokenizer.bos_token_id],
         }
-
-    def appends_end_token(self) -> bool:
-        return self._encoder.appends_end
 
     def answer(self, questions: Sequence[Question]) -> list[Answered]:
         """Reads a prompt once for all its choices, where lm-eval reads it again for each long one."""
@@ -119,17 +121,34 @@ class Scorer:
             for length, tails in zip(lengths, self._likelihoods.of(groups), strict=True)
         ]
 
-    def link_odds(self, pairs: Sequence[PairText]) -> list[tuple[float, bool]]:
-        """Only the log-odds, and whether the pair lost its start. The second paper may be of any length."""
+    def link_odds(self, template: Template, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
+        """Only the log-odds, and whether the pair had to be shortened to fit the model's context."""
+        fitted = [self._fitted(template, *pair) for pair in pairs]
         groups = []
-        for pair in pairs:
-            sequences = [self._encoder.with_spans(text)[0] for text in pair.labelled_texts]
+        for sequences, _ in fitted:
             shared = len(os.path.commonprefix([tokens[:-1] for tokens in sequences]))
-            # All lose the same start, so that what they share still cancels.
-            lost = max(0, max(map(len, sequences)) - self._lm.max_length - 1)
-            groups.append(([Ending(tokens[lost:], len(tokens) - shared) for tokens in sequences], lost > 0))
-        found = self._likelihoods.of([group for group, _ in groups])
-        return [(_log_odds(tails), cut) for tails, (_, cut) in zip(found, groups, strict=True)]
+            groups.append([Ending(tokens, len(tokens) - shared) for tokens in sequences])
+        found = self._likelihoods.of(groups)
+        return [(_log_odds(tails), cut) for tails, (_, cut) in zip(found, fitted, strict=True)]
+
+    def _fitted(self, template: Template, first: str, second: str) -> tuple[list[list[int]], bool]:
+        """The pair's tokens with each label. As in training, the longer text loses its end first."""
+
+        def tokens(characters: int | None) -> list[list[int]]:
+            pair = PairText.of(template, first[:characters].rstrip(), second[:characters].rstrip())
+            return [self._encoder.with_spans(text)[0] for text in pair.labelled_texts]
+
+        def overflows(sequences: list[list[int]]) -> bool:
+            return any(map(self._likelihoods.overflows, sequences))
+
+        if not overflows(whole := tokens(None)):
+            return whole, False
+        lengths = range(1, max(len(first), len(second)))
+        if not (kept := bisect.bisect_left(lengths, True, key=lambda length: overflows(tokens(length)))):
+            raise InputError(
+                "the template alone fills the model's context; give a model that was trained on it"
+            )
+        return tokens(kept), True
 
     def _encode(self, questions: Sequence[Question]) -> list[list[Encoded]]:
         return [self._encoder.choices(question.requests, question.chat) for question in questions]
@@ -139,10 +158,21 @@ class Scorer:
             Answered(
                 [next(values) for _ in choices],
                 any(self._likelihoods.overflows(each.prompt + each.choice) for each in choices),
-                all(each.as_lm_eval for each in choices),
             )
             for choices in encoded
         ]
+
+
+def _require_usable_adapter(model: str, folder: Path) -> None:
+    """Without PEFT, transformers drops an adapter. A base that it fetched would be in no fingerprint."""
+    if not (folder / "adapter_config.json").exists():
+        return
+    if not (folder / "config.json").exists():
+        raise InputError(
+            f"{model}: has an adapter whose base model lies elsewhere; merge them, or put both in one folder"
+        )
+    if not transformers.utils.is_peft_available():
+        raise UnsupportedError(f"{model}: holds an adapter; run `pip install peft` to apply it, or remove it")
 
 
 def _log_odds(tails: list[torch.Tensor]) -> float:
@@ -160,7 +190,7 @@ def require_finite(values: Iterable[float], what: str) -> None:
     if not all(map(math.isfinite, values)):
         raise InputError(
             f"{what}: the model gives likelihoods that are not finite; its weights are damaged, "
-            "or it needs dtype=float32"
+            "or overflow in the dtype that you gave"
         )
 
 
@@ -177,7 +207,7 @@ def scorers(model: str, config: EvalConfig, devices: list[str]) -> Iterator[Scor
     try:
         if len(devices) == 1:
             scorer = Scorer(model, config, devices[0])
-            yield lambda method, jobs: (method(scorer, *job) for job in jobs)
+            yield lambda method, jobs: (_in_full_precision(method, scorer, job) for job in jobs)
         else:
             threads = max(1, torch.get_num_threads() // len(devices))
             with open_dedicated(_take_device, [(device, threads) for device in devices]) as pool:
@@ -201,4 +231,10 @@ def _take_device(device: str, threads: int) -> None:
 
 
 def _call(model: str, config: EvalConfig, method: Callable[..., Any], job: tuple[Any, ...]) -> Any:
-    return method(_worker_scorer(model, config, _device), *job)
+    return _in_full_precision(method, _worker_scorer(model, config, _device), job)
+
+
+def _in_full_precision(method: Callable[..., Any], scorer: Scorer, job: tuple[Any, ...]) -> Any:
+    """TF32 would round float32 weights as 16 bits do, and RoPE's angles in any dtype."""
+    with tf32_off():
+        return method(scorer, *job)

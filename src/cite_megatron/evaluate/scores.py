@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.evaluate.config import HELDOUT_TASKS
 from cite_megatron.results import read_sealed, write_json, write_sealed
 
 Outcomes = list[dict[str, Any]]  # one for each question
@@ -40,6 +41,7 @@ class Scores:
     limited: dict[str, int | None] | None  # for each task that a limit cut, its whole size if that is known
     scoring: dict[str, Any] | None
     versions: dict[str, str] | None
+    exposure: dict[str, dict[str, int]] | None  # how many of the tasks' papers were read; not in release 0.2
 
     @classmethod
     def open(cls, path: Path) -> "Scores":
@@ -51,31 +53,38 @@ class Scores:
                 raise DamagedError(f"{file}: missing or damaged; run eval again")
             outcomes[task] = [json.loads(line) for line in data.splitlines()]
         described = {key: manifest[key] for key in ("fingerprint", "model", "settings", "questions")}
-        later: dict[str, Any] = {key: manifest.get(key) for key in ("limited", "scoring", "versions")}
+        later: dict[str, Any] = {
+            key: manifest.get(key) for key in ("limited", "scoring", "versions", "exposure")
+        }
         return cls(path=path, outcomes=outcomes, **described, **later)
 
     def require_like(self, other: "Scores") -> None:
         """Scores move with the settings by as much as training moves them."""
-        differences = [
+        differences = []
+        if len({(scores.scoring or {}).get("version", 1) for scores in (self, other)}) > 1:
+            differences.append("the release that scored them")
+        differences += [
             f"{key} ({self.settings.get(key, 'unset')} and {other.settings.get(key, 'unset')})"
             for key in {**self.settings, **other.settings}
             if self.settings.get(key) != other.settings.get(key)
         ]
-        recorded = [scores.scoring for scores in (self, other) if scores.scoring]
-        if len(recorded) == 1 and not recorded[0]["as_lm_eval"]:
-            differences.append(
-                "how choices are cut into tokens, which release 0.1 did wrongly for this tokenizer"
-            )
-        if len({scoring["version"] for scoring in recorded}) > 1:
-            differences.append("the release that scored them")
+        advice = "run eval on both with the same settings"
         for task in {**self.questions, **other.questions}:
             if task not in self.questions or task not in other.questions:
                 differences.append(f"their tasks (one lacks {task})")
             elif self.questions[task] != other.questions[task]:
                 counts = f"{len(self.outcomes[task])} and {len(other.outcomes[task])} questions"
+                if not differences and task in HELDOUT_TASKS and (self._left_out or other._left_out):
+                    advice = (
+                        "the probes leave out what a model has read, so run eval on both with the same "
+                        "--probes and with unread_by=[both models]"
+                    )
                 differences.append(f"the prompts of {task} ({counts})")
         if differences:
             raise InputError(
-                f"{self.path} and {other.path} cannot be compared: they differ in {differences[0]}; "
-                "run eval on both with the same settings"
+                f"{self.path} and {other.path} cannot be compared: they differ in {differences[0]}; {advice}"
             )
+
+    @property
+    def _left_out(self) -> int:
+        return (self.exposure or {}).get("probes", {}).get("left_out", 0)

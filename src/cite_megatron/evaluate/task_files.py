@@ -27,13 +27,13 @@ class TaskFolder:
         self.root = root
         found = (file for depth in range(FOLDER_DEPTH) for file in root.glob("*/" * depth + "*"))
         # Archives made on macOS hold a hidden twin of every file.
-        self._files = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
+        self.files = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
 
     def optional(self, name: str, under: str = "", beside: Path | None = None) -> Path | None:
         """The one file whose name fits the regular expression, in a folder whose name holds `under`."""
         fitting = {
             file.resolve(): file
-            for file in self._files
+            for file in self.files
             if re.fullmatch(rf"(?:{name})(\.gz)?", file.name.lower())
             and under in f"{self.root.absolute().name}/{file.parent.relative_to(self.root)}".lower()
             and beside in (None, file.parent)

@@ -122,7 +122,8 @@ def _position(value: Any, key: str, allowed: Iterable[Any]) -> int:
 def _check_pubmedqa(doc: Doc) -> Doc:
     decisions = ("yes", "no", "maybe")
     decision = decisions[_position(doc["final_decision"], "final_decision", decisions)]
-    return {**_fields(doc, "QUESTION"), "CONTEXTS": _texts(doc, "CONTEXTS"), "final_decision": decision}
+    texts = {**_fields(doc, "PMID", "QUESTION"), "CONTEXTS": _texts(doc, "CONTEXTS")}
+    return {**texts, "final_decision": decision}
 
 
 def _check_medmcqa(doc: Doc) -> Doc:
@@ -200,7 +201,9 @@ def _pubmedqa(folder: TaskFolder, training: bool) -> Iterator[Record]:
         if absent := [pmid for pmid in test if pmid not in questions]:
             raise InputError(f"{file}: lacks PMID {absent[0]:.20} of {official.name}; replace it")
         pmids = [pmid for pmid in questions if pmid not in test] if training else list(test)
-    return ((f"{file}, PMID {pmid:.20}", questions[pmid]) for pmid in pmids)
+    for pmid in pmids:
+        record = questions[pmid]
+        yield f"{file}, PMID {pmid:.20}", {**record, "PMID": pmid} if isinstance(record, dict) else record
 
 
 def _medmcqa(folder: TaskFolder, training: bool) -> Iterator[Record]:

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,11 +38,14 @@ class Exam:
     available: int | None  # the questions in the whole task; None if more could be made, but not how many
     # For a task with a rule of its own: the mark, from 0 to 1, that a question's log-likelihoods earn.
     mark: Callable[[Question, list[float]], float] | None = field(default=None, compare=False)
+    rule: str | None = None  # a digest of what `mark` does
+    pmids: tuple[str, ...] = ()  # of the papers that give the questions' answers away
 
     @property
     def digest(self) -> str:
         keys = ("requests", "answer", "papers")
-        return fingerprint([{key: getattr(question, key) for key in keys} for question in self.questions])
+        asked = [{key: getattr(question, key) for key in keys} for question in self.questions]
+        return fingerprint([asked, self.rule] if self.rule else asked)
 
 
 def contamination_files(config: EvalConfig) -> list[Path]:
@@ -57,14 +60,19 @@ def sample_places(task: str, count: int, limit: int | None, seed: int) -> list[i
     return sorted(places[:limit])
 
 
-def load_exam(name: str, config: EvalConfig, chat: ChatTemplate | None = None) -> Exam:
-    """A built-in task, as one lm-eval process would ask it, however many workers then score it."""
+def load_exam(
+    name: str, config: EvalConfig, chat: ChatTemplate | None = None, read: Sequence[str] = ()
+) -> Exam:
+    """A built-in task, as one lm-eval process would ask it, however many workers then score it.
+
+    No question is made of a held-out paper whose id is in `read`.
+    """
     limit = config.limit_of(name)
     if name not in PAPER_TASKS:
         settings = _definition(Path(__file__).parent / "lm_tasks" / f"{name}.yaml")
         # One question more than the limit shows whether the limit cut the task.
         inputs = {"task_data": config.task_data, "probes": config.probes, "limit": limit and limit + 1}
-        task = _task({**settings, "metadata": settings["metadata"] | inputs})
+        task = _task({**settings, "metadata": settings["metadata"] | inputs | {"read": list(read)}})
         if name not in HELDOUT_TASKS:
             return sampled_exam(name, task, config, chat)
         made = len(task.eval_docs)  # in random order already, and balanced at any length
@@ -79,7 +87,10 @@ def load_exam(name: str, config: EvalConfig, chat: ChatTemplate | None = None) -
         task.set_config(key="num_fewshot", value=config.fewshot)
         task.set_fewshot_seed(FEWSHOT_SEED)
         task.sampler = _OtherQuestions(name, task.sampler, examples, scored)
-    return sampled_exam(name, task, config, chat)
+    exam = sampled_exam(name, task, config, chat)
+    if name == "pubmedqa":
+        return replace(exam, pmids=tuple(scored[question.number]["PMID"] for question in exam.questions))
+    return exam
 
 
 def sampled_exam(name: str, task: "ConfigurableTask", config: EvalConfig, chat: ChatTemplate | None) -> Exam:
