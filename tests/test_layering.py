@@ -14,7 +14,7 @@ PACKAGE = Path(__file__).parent.parent / "src" / "cite_megatron"
 # A part imports only parts that stand on an earlier line.
 LAYERS = [
     {"errors", "progress", "folders", "_native"},
-    {"checksums", "durable", "stopping"},
+    {"checksums", "durable", "stopping", "spelling"},
     {"ownership", "provenance", "settings", "hub"},
     {"results", "workers"},
     {"cache", "tables"},

@@ -24,7 +24,6 @@ from cite_megatron.progress import log
 from cite_megatron.provenance import Provenance, library_versions
 from cite_megatron.settings import PositiveCount, Range
 from cite_megatron.train.config import TrainConfig, TrainSettings
-from cite_megatron.train.run import run_provenance
 
 # Rises when the same questions come to give other samples. Release 0.1 is 1.
 _SAMPLES_VERSION = 2
@@ -73,16 +72,6 @@ def finetune_model(model: str | Path, output: str | Path, config: FinetuneConfig
 
     settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(TrainSettings)}
     train_model(_Run(model=str(model), data=str(data), output=str(output), arm=FINETUNE_ARM, **settings))
-
-
-def finetune_provenance(config: FinetuneConfig, *, model: str, task_data: object) -> Provenance:
-    """What decides a fine-tuned run. `model` and `task_data` are fingerprints."""
-    run = run_provenance(config, model=model, dataset=fingerprint(task_data), arm=FINETUNE_ARM)
-    own = {"tasks": config.task_names, "limit": config.limit, "row_tokens": config.row_tokens}
-    versions = {"samples": _SAMPLES_VERSION, **library_versions("lm-eval")}
-    return Provenance(
-        settings={**run.settings, **own}, inputs=run.inputs, versions={**run.versions, **versions}
-    )
 
 
 def training_dataset(model: str | Path, config: FinetuneConfig) -> Path:

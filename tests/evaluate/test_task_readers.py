@@ -18,7 +18,6 @@ from cite_megatron.errors import CiteMegatronError
 from cite_megatron.evaluate import task_files
 from cite_megatron.evaluate.config import PAPER_TASKS, PUBLISHED_SIZES, EvalConfig
 from cite_megatron.evaluate.task_readers import read_split
-from cite_megatron.evaluate.tasks import contamination_files
 from tests.evaluate.made_scores import SIZES
 from tests.evaluate.made_tasks import MEDQA, load_questions, write_json_lines
 
@@ -239,11 +238,6 @@ def test_a_limit_draws_a_fair_seeded_sample_of_a_file_that_is_sorted_by_answer(t
     assert drawn(10, 0).items() < samples[0].items() and len(drawn(999, 0)) == 200
 
 
-def test_contamination_files(task_data):
-    assert contamination_files(EvalConfig(task_data=str(task_data))) == [task_data / FILES["pubmedqa"]]
-    assert contamination_files(EvalConfig(tasks=("medmcqa",))) == []
-
-
 def test_pubmedqa_from_the_hubs_archive(task_data, tmp_path, monkeypatch):
     (labelled,) = records(task_data / FILES["pubmedqa"])
     (official,) = records(task_data / "pubmedqa/data/test_ground_truth.json")
@@ -263,10 +257,6 @@ def test_pubmedqa_from_the_hubs_archive(task_data, tmp_path, monkeypatch):
         read_split("pubmedqa", None, training=True)
         == read_split("pubmedqa", str(task_data), training=True)[:6]
     )
-    assert [file.name for file in contamination_files(EvalConfig())] == [
-        "train_set.json",
-        "pqal_test_set.json",
-    ]
 
 
 @pytest.mark.parametrize("task", ["medmcqa/medmcqa", "medqa/medqa", "mmlu/default/mmlu_anatomy"])

@@ -39,7 +39,7 @@ def training_facts(manifest: dict[str, Any]) -> dict[str, Any]:
     """From the manifest of a run or an export. What an earlier release did not record is None."""
     return {
         "pairs": (manifest.get("data") or {}).get("pairs"),
-        **{key: manifest.get(key) for key in ("tokens", "steps", "versions", "loss_change")},
+        **{key: manifest.get(key) for key in ("tokens", "steps", "versions", "dtype", "loss_change")},
         **{key: manifest.get("settings", {}).get(key) for key in ("lr", "batch_rows")},
     }
 

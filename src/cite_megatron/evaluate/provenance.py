@@ -22,6 +22,8 @@ def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> 
 
     If the model may have read some of the held-out papers, `config.unread_by` must name it or its datasets.
     """
+    import torch
+
     names = config.task_names
     published = [name for name in names if name not in HELDOUT_TASKS]
     read = read_papers(open_probes(config.probes), config.unread_by) if config.asks_heldout else []
@@ -31,34 +33,25 @@ def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> 
         settings={
             "limits": {name: config.limit_of(name) for name in names},
             "seed": config.seed if any(map(config.limit_of, published)) else None,
-            **scoring_method(config),
+            "fewshot": config.fewshot,
+            "chat_template": config.chat_template,
+            **config.batching(torch.cuda.is_available()),
+            "dtype": config.scoring_dtype,
+            "add_bos_token": config.add_bos_token,
         },
         inputs={
             "model": model,
             "probes": probes if config.asks_heldout else None,
             "left_out": fingerprint(read),
             "chat_template": fingerprint(chat),
-            "task_data": task_data_checksums(config.task_data) if published else [],
+            "task_data": _task_files(config.task_data) if published else [],
             "other_tasks": {exam.name: exam.digest for exam in load_other_exams(config)},
         },
         versions={"scoring": SCORING_VERSION, **library_versions("lm-eval")},
     )
 
 
-def scoring_method(config: EvalConfig) -> dict[str, Any]:
-    """The settings in which two sets of scores must agree, whatever their questions."""
-    import torch
-
-    return {
-        "fewshot": config.fewshot,
-        "chat_template": config.chat_template,
-        **config.batching(torch.cuda.is_available()),
-        "dtype": config.scoring_dtype,
-        "add_bos_token": config.add_bos_token,
-    }
-
-
-def task_data_checksums(folder: str | None) -> list[list[str]]:
+def _task_files(folder: str | None) -> list[list[str]]:
     """Of every file that a task could be read from. Its folder may decide which task that is."""
     if folder is None:
         return []

@@ -70,12 +70,6 @@ def question_key(task: str, doc: Doc) -> str:
     return " ".join(doc[_source(task).stem].casefold().split())
 
 
-def pubmedqa_files(task_data: str | None) -> list[Path]:
-    """The files that name the papers which PubMedQA's scored questions and examples were made from."""
-    folder = _pubmedqa_folder(task_data)
-    return list(_pubmedqa_splits(folder) or [_pubmedqa_whole(folder)])
-
-
 def _source(task: str) -> _Benchmark:
     if task.startswith("mmlu_"):
         hub = {"path": "cais/mmlu", "name": task.removeprefix("mmlu_")}
@@ -184,17 +178,13 @@ def _pubmedqa_splits(folder: TaskFolder) -> tuple[Path, Path] | None:
     return (train, test) if train and test else None
 
 
-def _pubmedqa_whole(folder: TaskFolder) -> Path:
-    return folder.required("PubMedQA ori_pqal.json", r"ori_pqal\.json")
-
-
 def _pubmedqa(folder: TaskFolder, training: bool) -> Iterator[Record]:
     if splits := _pubmedqa_splits(folder):
         file = splits[0 if training else 1]
         questions = read_json_object(file)
         pmids = list(questions)
     else:
-        file = _pubmedqa_whole(folder)
+        file = folder.required("PubMedQA ori_pqal.json", r"ori_pqal\.json")
         questions = read_json_object(file)
         official = folder.required("PubMedQA test_ground_truth.json", r"test_ground_truth\.json")
         test = read_json_object(official)

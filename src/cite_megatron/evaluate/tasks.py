@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cite_megatron.checksums import fingerprint
 from cite_megatron.errors import InputError, SettingsError
 from cite_megatron.evaluate.config import HELDOUT_TASKS, PAPER_TASKS, EvalConfig
-from cite_megatron.evaluate.task_readers import Doc, pubmedqa_files, question_key, read_split
+from cite_megatron.evaluate.task_readers import Doc, question_key, read_split
 
 if TYPE_CHECKING:
     from lm_eval.api.task import ConfigurableTask
@@ -46,11 +46,6 @@ class Exam:
         keys = ("requests", "answer", "papers")
         asked = [{key: getattr(question, key) for key in keys} for question in self.questions]
         return fingerprint([asked, self.rule] if self.rule else asked)
-
-
-def contamination_files(config: EvalConfig) -> list[Path]:
-    """The files that `build --exclude` needs, so that training gives away no answer of these tasks."""
-    return pubmedqa_files(config.task_data) if "pubmedqa" in config.task_names else []
 
 
 def sample_places(task: str, count: int, limit: int | None, seed: int) -> list[int]:
