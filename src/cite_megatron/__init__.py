@@ -28,7 +28,7 @@ _MODULE_OF = {
     "verify_dataset": "dataset.verify",
     "export_dataset": "dataset.export",
     "TrainConfig": "train.config",
-    "train_model": "train.loop",
+    "train_model": "train.entry",
     "export_model": "train.export",
     "FinetuneConfig": "finetune",
     "finetune_model": "finetune",

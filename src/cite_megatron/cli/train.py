@@ -39,7 +39,7 @@ def train(
     """
     from cite_megatron.settings import load_config
     from cite_megatron.train.config import TrainConfig
-    from cite_megatron.train.loop import train_model
+    from cite_megatron.train.entry import train_model
     from cite_megatron.train.processes import quiet_megatron
 
     flags = {

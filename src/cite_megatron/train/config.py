@@ -54,12 +54,12 @@ class TrainSettings(Settings):
     seed: Annotated[int, Range(0, 2**64 - 1)] = 0
     steps: Count | None = None
     epochs: Positive = 1.0
-    batch_rows: PositiveCount | None = 256
+    batch_rows: PositiveCount | None = None
     blend: tuple[Blend, ...] = ()
     label_weight: Annotated[float, Range(0, 10_000)] = 1.0
     lora: Lora = field(default_factory=Lora)
 
-    lr: Positive | None = 2e-5
+    lr: Positive | None = None
     min_lr_share: Share = 0.1
     schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_share: Share = 0.03
