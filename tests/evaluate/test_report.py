@@ -21,11 +21,19 @@ from tests.evaluate.faults import assert_survives_faults
 from tests.evaluate.made_scores import SIZES, draw_correct, draw_probes, write_made_scores
 
 SMALL = {"pubmedqa": 60}
+FACTS = {
+    "pairs": 2000,
+    "tokens": 1234567,
+    "steps": 40,
+    "lr": 2e-5,
+    "batch_rows": 8,
+    "versions": {"torch": "2.1"},
+}
 NAMES = [
     '=HYPERLINK("x");+1',
     "<script>alert(1)</script> <b>b</b> &amp; </svg><1.@x.y>",
     r"a|b *c* _d_ [e](f) `g` ~~h~~ $i^2$ \input{j} 5% #k",
-    "[first\nline]",
+    "[first\rline]",
     "models--β ''x''",
 ]
 
@@ -126,13 +134,13 @@ def test_names_stay_text_in_the_page_and_in_markdown(named):
         assert page.xpath("//img/@src") in ([], ["figures/1-differences.svg", "figures/2-scores.svg"])
         assert page.xpath("//h2")[0].text_content() == NAMES[1]
         header = [cell.text_content() for cell in page.xpath("(//table)[1]//th")]
-        assert header[2:] == [name.replace("\n", " ") for name in NAMES]
+        assert header[2:] == [name.replace("\r", " ") for name in NAMES]
 
 
 def test_names_stay_text_in_a_spreadsheet(named):
     for name in ("scores.csv", "differences.csv"):
         arms = {row[key] for row in table(named / name) for key in ("arm", "minus_arm") if key in row}
-        assert {"'=HYPERLINK(\"x\");'+1", NAMES[1], NAMES[2]} <= arms
+        assert arms >= {f"'{NAMES[0]}", *NAMES[1:]}
 
 
 def test_names_stay_text_in_latex(named):
@@ -160,29 +168,78 @@ def test_the_page_needs_no_other_file_and_is_the_same_each_time(tmp_path):
     assert (tmp_path / "one/manifest.json").read_bytes() == (tmp_path / "two/manifest.json").read_bytes()
 
 
+STAGE = {"papers": 9, "without_pmid": 0}
+ASKED = "the papers of these PubMedQA questions"
+CLEARED = f"The training of aware took in none of {ASKED} or the held-out papers."
+
+
 @pytest.mark.parametrize(
-    "excluded, sizes, warning",
+    "origin, read, said",
     [
-        ({"files": []}, SMALL, "were not excluded from arm aware. Their"),
-        ({"files": [{"name": "mine.txt", "format": "ids"}]}, SMALL, "unless they are listed in mine.txt"),
-        ({"files": [{"name": "ori_pqal.json", "format": "pubmedqa", "papers": 7}]}, SMALL, None),
+        ({"reading": {"stages": [STAGE], "unknown": []}}, 0, CLEARED),
         (
-            {"files": [{"name": "pqal.json", "format": "pubmedqa", "papers": 0}]},
-            SMALL,
-            "no paper was left out",
+            {"reading": {"stages": [STAGE], "unknown": []}},
+            7,
+            "aware has read the papers of 7 of PubMedQA's 60",
         ),
-        ({"files": []}, {"medmcqa": 60}, None),
-        (None, SMALL, None),
+        (
+            {"reading": {"stages": [STAGE], "unknown": ["it read blended text"]}},
+            0,
+            f"unknown whether aware has read {ASKED} or the held-out papers, since it read blended",
+        ),
+        (
+            {"reading": {"stages": [{**STAGE, "without_pmid": 1}, STAGE], "unknown": []}},
+            0,
+            f"unknown whether aware has read {ASKED}, since it read papers that have no PMID",
+        ),
+        (
+            {"excluded": {"files": [{"name": "ori_pqal.json", "format": "pubmedqa", "papers": 7}]}},
+            0,
+            "since an earlier release trained it",
+        ),
+        ({"reading": {"stages": [], "unknown": []}}, 0, "No record shows what the base model's makers gave"),
     ],
 )
-def test_contamination_is_warned_of(excluded, sizes, warning, tmp_path):
-    entry = made(
-        tmp_path, "aware", correct=draw_correct(0, sizes=sizes), origin={"name": "m", "excluded": excluded}
-    )
+def test_the_report_claims_no_more_than_the_models_record_shows(origin, read, said, tmp_path):
+    about = {"limited": {}, "exposure": {"pubmedqa": {"questions": 60, "read": read}}}
+    entry = made(tmp_path, "aware", probes=draw_probes(0, 1), origin={"name": "m", **origin}, about=about)
     markdown = write_report([entry], tmp_path / "report")
-    assert warning in markdown if warning else "Warning" not in markdown
-    claimed = "7 matched the corpus by PMID and were excluded" in markdown
-    assert claimed == ("were excluded" in markdown) == ("ori_pqal.json" in str(excluded))
+    assert said in markdown
+    assert ("none of PubMedQA's" in markdown) == (said == CLEARED)
+    assert bool(warnings_of(markdown)) == (not said.startswith(("The training", "No record")))
+
+
+@pytest.mark.parametrize(
+    "used, said", [(True, "The chat template was used"), (False, "No chat template was")]
+)
+def test_the_report_says_whether_a_chat_template_was_used(used, said, tmp_path):
+    assert said in write_report([made(tmp_path, "base", chat_template=used)], tmp_path / "report")
+
+
+@pytest.mark.parametrize("exported, scored", [("float32", "bfloat16"), ("float32",) * 2, ("bfloat16",) * 2])
+def test_scoring_a_rounded_copy_is_warned_of(exported, scored, tmp_path):
+    entry = made(
+        tmp_path, "aware", origin={"name": "m", "training": {**FACTS, "dtype": exported}}, dtype=scored
+    )
+    assert ("aware were rounded to 16 bits" in write_report([entry], tmp_path / "report")) == (
+        exported != scored
+    )
+
+
+def test_named_scores_of_a_sweep_meet_their_own_control(tmp_path):
+    entries = [
+        made(tmp_path, f"{arm}{ending}", origin={"name": "m", "arm": arm, "training": {**FACTS, "lr": lr}})
+        for ending, lr in (("", 1e-5), ("_hi", 1e-3))
+        for arm in ("unaware", "aware")
+    ]
+    write_report([made(tmp_path, "base"), *entries], tmp_path / "report")
+    pairs = {(row["arm"], row["minus_arm"]) for row in table(tmp_path / "report/differences.csv")}
+    assert {pair for pair in pairs if pair[1] != "base"} == {
+        ("aware", "unaware"),
+        ("aware", "aware_hi"),
+        ("aware_hi", "unaware_hi"),
+        ("unaware_hi", "unaware"),
+    }
 
 
 def warnings_of(markdown):
@@ -211,9 +268,8 @@ def test_one_answer_for_nearly_every_question_is_warned_of(tmp_path):
 
 @pytest.mark.parametrize("steps", [40, 37])
 def test_the_set_up_is_stated_and_unequal_steps_are_warned_of(steps, tmp_path):
-    facts = {"pairs": 2000, "tokens": 1234567, "lr": 2e-5, "batch_rows": 8, "versions": {"torch": "2.1"}}
     entries = [
-        made(tmp_path, arm, origin={"name": "m", "training": {**facts, "steps": count}})
+        made(tmp_path, arm, origin={"name": "m", "training": {**FACTS, "steps": count}})
         for arm, count in (("unaware", steps), ("aware", 40))
     ]
     markdown = write_report(entries, tmp_path / "report")
@@ -285,7 +341,7 @@ def test_figures_are_files_too_and_the_users_own_stay(tmp_path):
         ({"batch_size": 8}, "batch_size"),
         ({"fewshot": 0}, "fewshot"),
         ({"chat_template": True}, "chat_template"),
-        ({"about": {"scoring": {"version": 2, "as_lm_eval": False}}}, "release 0.1 did wrongly"),
+        ({"about": {"scoring": {"version": 3}}}, "the release that scored them"),
         ({"questions": "other"}, "the prompts of pubmedqa"),
         ({"correct": draw_correct(0, sizes={"pubmedqa": 30})}, "60 and 30 questions"),
         ({"correct": draw_correct(0, sizes=SMALL | {"medmcqa": 9})}, "one lacks medmcqa"),
@@ -302,7 +358,7 @@ def test_unlike_runs_are_not_compared(unlike, message, tmp_path):
     [
         ("outcomes/pubmedqa.jsonl", "false", "true", "pubmedqa.jsonl: missing or damaged"),
         ("manifest.json", '"fewshot": 3', '"fewshot": 5', "manifest.json: damaged"),
-        ("manifest.json", '"format_version": 1', '"format_version": 99', "version 99 is newer"),
+        ("manifest.json", '"format_version": 2', '"format_version": 99', "version 99 is newer"),
     ],
 )
 def test_damaged_scores_are_refused(file, old, new, message, tmp_path):
@@ -355,4 +411,3 @@ def test_the_command_takes_a_study_and_shows_its_similarities(dataset, tmp_path)
     assert {"linked", "matched", "uniform"} <= set(page.xpath("//svg//text/text()"))
     auc = json.loads((dataset / "manifest.json").read_text())["similarity"]["auc"]["matched"]
     assert page.xpath("//tr[td='matched']/td[last()]/text()") == [f"{auc:.3f}"]
-    assert "not excluded from dataset" in page.xpath("//p[@class='warning']/text()")[0]

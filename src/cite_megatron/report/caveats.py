@@ -6,55 +6,19 @@ from cite_megatron.evaluate.config import PUBLISHED_SIZES
 from cite_megatron.evaluate.measures import favourite_share
 from cite_megatron.report.comparison import Comparison
 from cite_megatron.report.document import Text
-from cite_megatron.report.setup import Manifests, Training, spread
+from cite_megatron.report.setup import Training, spread
 from cite_megatron.report.wording import label_of
-
-_STAKES = "Their conclusions give the answers away, so PubMedQA and the means may be too high."
-
-
-def contamination(groups: list[Comparison], datasets: Manifests) -> Iterator[Text]:
-    """Claims an exclusion only as far as PubMedQA's ids were matched to papers."""
-    members = [member for group in groups for member in group.members if "pubmedqa" in member[1].outcomes]
-    if not members:
-        return
-    records = [(f"arm {entry.arm}", scores.model.get("excluded")) for entry, scores in members]
-    records += [(f"dataset {path.name}", manifest.get("excluded")) for path, manifest in datasets.items()]
-    exposed, matched = {}, []
-    unmatched: dict[str, None] = {}
-    for name, excluded in records:
-        if excluded is None:  # cite-megatron did not train this model
-            continue
-        lists = [file for file in excluded["files"] if file.get("format") == "pubmedqa"]
-        if not lists:
-            exposed[name] = [file["name"] for file in excluded["files"]]
-        elif count := sum(file["papers"] for file in lists):
-            matched.append(min(count, excluded.get("papers", count)))  # two lists may name one paper
-        else:
-            unmatched[name] = None
-    if exposed:
-        others = sorted({name for names in exposed.values() for name in names})
-        unless = f", unless they are listed in {', '.join(others)}" if others else ""
-        yield Text(
-            "warning",
-            f"PubMedQA's own papers were not excluded from {', '.join(exposed)}{unless}. {_STAKES} "
-            "Build the dataset with --exclude ori_pqal.json.",
-        )
-    if unmatched:
-        yield Text(
-            "warning",
-            f"None of PubMedQA's PMIDs matched a paper in the corpus of {', '.join(unmatched)}, so no "
-            f"paper was left out. That is safe only if the corpus knows its papers by PMID. {_STAKES}",
-        )
-    if matched and not (exposed or unmatched):
-        yield Text(
-            "note",
-            f"Of PubMedQA's own papers, {spread(matched)} matched the corpus by PMID and were excluded from "
-            "training. A copy that has no PMID there cannot be matched.",
-        )
 
 
 def warnings_about(group: Comparison, training: Training) -> Iterator[Text]:
-    for text in (*_limits(group), *_truncation(group), *_one_answer(group), *_steps(training)):
+    for text in (
+        *_blown_up(training),
+        *_rounded(group),
+        *_steps(training),
+        *_limits(group),
+        *_truncation(group),
+        *_one_answer(group),
+    ):
         yield Text("warning", text)
 
 
@@ -100,7 +64,35 @@ def _steps(training: Training) -> Iterator[str]:
     steps = {arm: spread(facts["steps"] for facts in seeds) for arm, seeds in training.items()}
     if len(set(steps.values())) > 1:
         counts = ", ".join(f"{arm} {count}" for arm, count in steps.items())
-        yield (
-            f"The arms differ in steps: {counts}. "
-            "More training alone can move a score; train.steps gives every arm the same."
-        )
+        yield f"The arms differ in steps: {counts}. More training alone can move a score."
+
+
+def _blown_up(training: Training) -> Iterator[str]:
+    for arm, seeds in training.items():
+        for facts in seeds:
+            if (change := facts.get("loss_change")) and change["far_above_start"]:
+                loss = "held-out loss" if change["of"] == "heldout_loss" else "training loss"
+                run = f"{arm}, seed {facts['seed']}," if len(seeds) > 1 else arm
+                yield (
+                    f"The {loss} of {run} ended far above its start: it went from {change['start']:.2f} to "
+                    f"{change['end']:.2f}. Training has damaged this model; try a lower learning rate."
+                )
+
+
+def _rounded(group: Comparison) -> Iterator[str]:
+    earlier: dict[str, None] = {}
+    narrowed: dict[str, None] = {}
+    for entry, scores in group.members:
+        exported, scored = (scores.model.get("training") or {}).get("dtype"), scores.settings["dtype"]
+        if exported == "float32" != scored:
+            narrowed[entry.arm] = None
+        elif exported is None and entry.run is not None:
+            from cite_megatron.train.run import Run
+
+            if any(tensor["dtype"] != "float32" for tensor in Run.open(entry.run).start["tensors"].values()):
+                earlier[entry.arm] = None
+    loss = "which can remove much of what a short run has learned"
+    if earlier:
+        yield f"An earlier release rounded the scored weights of {', '.join(earlier)} to 16 bits, {loss}."
+    if narrowed:
+        yield f"The weights of {', '.join(narrowed)} were rounded to 16 bits for scoring, {loss}."

@@ -104,7 +104,7 @@ def _measure_sets(arms: dict[str, list[tuple[Entry, Scores]]]) -> list[MeasureSe
             for arm in arms
         }
         contrasts = []
-        for one, two in _pairs(list(arms)):
+        for one, two in _pairs(arms):
             differences = {
                 name: difference(values[one][name], values[two][name], each.design, each.scale)
                 for name, each in chosen.items()
@@ -116,15 +116,38 @@ def _measure_sets(arms: dict[str, list[tuple[Entry, Scores]]]) -> list[MeasureSe
     return sets
 
 
-def _pairs(arms: list[str]) -> list[tuple[str, str]]:
-    """The aware arm against every other, and the rest against the base (or the first) and the control."""
-    aware, reference = AWARE.name, BASE if BASE in arms else arms[0]
-    rest = [arm for arm in arms if arm != aware]
-    pairs = [(aware, arm) for arm in rest if aware in arms]
-    pairs += [(arm, reference) for arm in rest if reference not in (arm, aware)]
-    if UNAWARE.name in rest and reference != UNAWARE.name:
-        pairs += [(arm, UNAWARE.name) for arm in rest if arm not in (reference, UNAWARE.name)]
-    return pairs
+def _pairs(arms: dict[str, list[tuple[Entry, Scores]]]) -> list[tuple[str, str]]:
+    """The aware arm's comparisons, then the others against the base (or the first arm), then the rest."""
+    aware, reference = AWARE.name, BASE if BASE in arms else next(iter(arms))
+    if all(members[0][0].against is None for members in arms.values()):
+        chosen = _pairs_by_name({arm: members[0][1] for arm, members in arms.items()})
+    else:
+        chosen = [(arm, other) for arm, members in arms.items() for other in members[0][0].against or ()]
+    with_reference = [(arm, reference) for arm in arms if (reference, arm) not in chosen]
+    pairs = [(one, two) for one, two in dict.fromkeys(with_reference + chosen) if one != two and two in arms]
+    return sorted(pairs, key=lambda pair: pair[0] != aware)
+
+
+def _pairs_by_name(arms: dict[str, Scores]) -> list[tuple[str, str]]:
+    """The aware arm against every other, and each against its control.
+
+    That is the unaware arm, unless the scores show that another was trained singly with the same settings.
+    """
+
+    def settings(arm: str) -> list[object]:
+        facts = arms[arm].model.get("training") or {}
+        return [facts.get(key) for key in ("pairs", "lr", "batch_rows")]
+
+    trained = [arm for arm in arms if arm != BASE]
+    controls = [arm for arm in trained if UNAWARE.name in (arm, arms[arm].model.get("arm"))]
+    own = {
+        arm: [control for control in controls if any(settings(arm)) and settings(control) == settings(arm)]
+        for arm in trained
+        if arm not in controls
+    }
+    others_controls = {control for each in own.values() for control in each} - {*own.get(AWARE.name, ())}
+    pairs = [(AWARE.name, arm) for arm in trained if AWARE.name in arms and arm not in others_controls]
+    return pairs + [(arm, control) for arm in trained for control in own.get(arm) or [UNAWARE.name]]
 
 
 def _corrected(differences: dict[str, Difference]) -> dict[str, float]:

@@ -208,8 +208,11 @@ def _html_table(table: TextTable) -> str:
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> str:
     def cell(value: str | float | None) -> str | float | None:
-        return spreadsheet_text(printable(value)) if isinstance(value, str) else value
+        return spreadsheet_text(value) if isinstance(value, str) else value
 
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([header, *(map(cell, row) for row in rows)])
-    return text.getvalue()
+    def line(cells: Iterable[str | float | None]) -> str:
+        text = io.StringIO()
+        csv.writer(text).writerow(cells)  # it quotes a lone \r only if its own lines end in \r\n
+        return text.getvalue().removesuffix("\r\n") + "\n"
+
+    return "".join(map(line, [header, *(map(cell, row) for row in rows)]))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Entry:
     finetuned: bool
     scores: Path
     run: Path | None = None
+    against: tuple[str, ...] | None = None  # the arms to subtract from it besides the base; None: by name
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class StudyResults:
     entries: list[Entry]
     datasets: list[Path]
     missing: list[str]  # the models that are yet to be scored
+    custom_arms: dict[str, dict[str, Any]] = field(default_factory=dict)  # of this start and earlier ones
 
     @classmethod
     def open(cls, study: Path) -> "StudyResults":
@@ -43,13 +45,12 @@ class StudyResults:
             stored = read_manifest(study, "study") if file.name == MANIFEST else json.loads(file.read_bytes())
             if stored["format_version"] > FORMAT_VERSIONS["study"]:
                 raise NewerFormatError(f"{file}: is newer than this release reads; upgrade cite-megatron")
-            entries = [
-                Entry(
-                    **{**each, "scores": study / each["scores"], "run": each["run"] and study / each["run"]}
-                )
-                for each in stored["results"]
-            ]
-            return cls(entries, [study / name for name in stored["datasets"]], stored.get("missing", []))
+            return cls(
+                [_stored_entry(each, study) for each in stored["results"]],
+                [study / name for name in stored["datasets"]],
+                stored.get("missing", []),
+                dict(stored.get("custom_arms") or stored.get("settings", {}).get("custom_arms", {})),
+            )
         except (KeyError, TypeError, ValueError):
             raise DamagedError(f"{file}: damaged; run the study again") from None
 
@@ -63,7 +64,14 @@ class StudyResults:
             "results": [{key: relative(value) for key, value in vars(each).items()} for each in self.entries],
             "datasets": list(map(relative, self.datasets)),
             **({"missing": self.missing} if self.missing else {}),
+            **({"custom_arms": self.custom_arms} if self.custom_arms else {}),
         }
+
+
+def _stored_entry(stored: dict[str, Any], study: Path) -> Entry:
+    paths = {"scores": study / stored["scores"], "run": stored["run"] and study / stored["run"]}
+    against = None if stored.get("against") is None else tuple(stored["against"])
+    return Entry(**{**stored, **paths, "against": against})
 
 
 def named_entries(arguments: Sequence[str]) -> list[Entry]:

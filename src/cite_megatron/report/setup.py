@@ -19,6 +19,7 @@ _COLUMNS = {
     "steps": "Steps",
     "batch_rows": "Rows a step",
     "lr": "Learning rate",
+    "epochs": "Epochs",
 }
 
 
@@ -33,18 +34,24 @@ def training_of(group: Comparison, datasets: Manifests) -> Training:
 def setup_blocks(group: Comparison, training: Training) -> Iterator[Block]:
     yield Text("subheading", "Set-up")
     if training:
+        known = [
+            key for key in _COLUMNS if any(facts.get(key) for each in training.values() for facts in each)
+        ]
         rows = [
-            [arm, str(len(seeds)), *(spread(facts[key] for facts in seeds) for key in _COLUMNS)]
+            [arm, str(len(seeds)), *(spread(facts.get(key) for facts in seeds) for key in known)]
             for arm, seeds in training.items()
         ]
-        yield TextTable(["Arm", "Seeds", *_COLUMNS.values()], rows)
+        yield TextTable(["Arm", "Seeds", *(_COLUMNS[key] for key in known)], rows)
     sentences = []
     if trained := _versions(facts["versions"] for seeds in training.values() for facts in seeds):
         sentences.append(f"Trained with {trained}.")
     every = [scores for _, scores in group.members]
     scored = _versions({**(scores.versions or {}), "lm-eval": scores.settings["lm_eval"]} for scores in every)
-    chat = ", and with the model's chat template" if every[0].settings.get("chat_template") else ""
-    yield Text("note", " ".join([*sentences, f"Scored with {scored}{chat}."]))
+    templated = every[0].settings.get("chat_template")
+    chat = (
+        "The chat template was used, but not for the probes." if templated else "No chat template was used."
+    )
+    yield Text("note", " ".join([*sentences, f"Scored with {scored}.", chat]))
 
 
 def spread(values: Iterable[float | None]) -> str:
@@ -57,15 +64,19 @@ def spread(values: Iterable[float | None]) -> str:
 def _facts(entry: Entry, scores: Scores, datasets: Manifests) -> dict[str, Any] | None:
     """Release 0.1 kept these in the run and the dataset alone."""
     if entry.run is None:
-        return scores.model.get("training")
+        facts = scores.model.get("training")
+        return facts and {**facts, "seed": entry.seed}
     from cite_megatron.train.run import Run
 
     run = Run.open(entry.run)
+    settings = run.start["settings"]
     facts = training_facts({**run.start, **(run.manifest or {})})
     for manifest in datasets.values():
         if manifest["fingerprint"] == run.start["inputs"]["dataset"]:
+            own_rows = run.start["rows"] * (1 - sum(source["weight"] for source in settings["blend"]))
+            facts["epochs"] = round(own_rows / manifest["arms"][settings["arm"]]["rows"], 2)
             facts["pairs"] = manifest.get("training", {}).get("pairs")
-    return facts
+    return {**facts, "seed": entry.seed, "loss_change": run.loss_change()}
 
 
 def _versions(records: Iterable[Mapping[str, Any] | None]) -> str:

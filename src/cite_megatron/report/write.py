@@ -7,7 +7,7 @@ from typing import Any
 from cite_megatron.checksums import fingerprint
 from cite_megatron.progress import counted
 from cite_megatron.report import plots
-from cite_megatron.report.caveats import contamination, warnings_about
+from cite_megatron.report.caveats import warnings_about
 from cite_megatron.report.comparison import Comparison, compare, has_benchmarks
 from cite_megatron.report.document import (
     Block,
@@ -20,13 +20,12 @@ from cite_megatron.report.document import (
     to_markdown,
 )
 from cite_megatron.report.entries import Entry
+from cite_megatron.report.exposure import exposure_blocks
 from cite_megatron.report.sections import measure_blocks
 from cite_megatron.report.setup import Manifests, setup_blocks, training_of
 from cite_megatron.report.spreadsheets import differences_csv, scores_csv
 from cite_megatron.report.wording import PAPER, PUBLISHED, PUBLISHED_ARMS
 from cite_megatron.results import read_manifest, staged, write_manifest
-
-__all__ = ["Entry", "write_report"]
 
 
 def write_report(
@@ -54,7 +53,7 @@ def write_report(
     with staged(Path(output).expanduser(), "report") as folder:
         for name, text in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8")
+            (folder / name).write_bytes(text.encode(errors="replace"))  # a name in argv may be any bytes
         scores = [scores.fingerprint for group in groups for _, scores in group.members]
         write_manifest(folder, "report", {"scores": scores, "fingerprint": fingerprint(files)})
     return files["report.md"]
@@ -65,12 +64,12 @@ def _blocks(groups: list[Comparison], datasets: Manifests, missing: Sequence[str
     if missing:
         left = f"{counted(len(missing), 'model')} still to score: {', '.join(missing)}"
         yield Text("warning", f"The study is unfinished, with {left}.")
-    yield from contamination(groups, datasets)
     for group in groups:
         title = group.model or "Models"
         yield Text("heading", f"{title}, then fine-tuned" if group.finetuned else title)
         training = training_of(group, datasets)
         yield from warnings_about(group, training)
+        yield from exposure_blocks(group)
         for measures in group.sets:
             yield from measure_blocks(group, measures)
         yield from setup_blocks(group, training)
