@@ -23,5 +23,4 @@ train:
 eval:
   tasks: [pair_probes]
   limits: {pair_probes: 400}
-  dtype: bfloat16
   batch_tokens: 1024

@@ -30,7 +30,8 @@ RUN = ("evaluation.md", "study.md", "evidence.md", "configuration.md")
 SMALL = {
     "eval": ["--limit=1", "--task-data=data/tasks", "fewshot=0"],
     "finetune": ["--steps=1", "--limit=2", "--task-data=data/tasks"],
-    "study": ["--dry-run"],  # whole studies run in tests/study and tests/test_readme.py
+    # Whole studies run in tests/study and tests/test_readme.py.
+    "study": ["--dry-run", "build.tokens=null", "build.pairs=24"],
 }
 
 

@@ -14,8 +14,8 @@ import yaml
 
 import cite_megatron as cm
 from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+from cite_megatron.model.pretrained import Pretrained
 from cite_megatron.stopping import STOP_FILE_VARIABLE
-from cite_megatron.train.run import RunWriter
 from tests.train.tiny import write_tiny_model
 
 STORED = Path(__file__).parent / "stored"
@@ -54,19 +54,13 @@ def make_fixtures(folder):
         [run] = Path("study/runs").glob("*/")
         cm.export_model(run, "megatron", format="megatron")
     # These name the machine that made them, and nothing needs them.
-    for file in [*folder.rglob(".*.lock"), *folder.rglob(".inputs.json")]:
+    for file in [*folder.rglob(".*.lock"), *folder.rglob(".inputs.json"), *folder.rglob(".runs")]:
         file.unlink()
 
 
 def _base_by_relative_path():
     """A run records where its base model lies, which would be a folder of this machine."""
-    begin = RunWriter.begin
-
-    def begin_elsewhere(self, *arguments):
-        self._details["base_source"] = "base"
-        begin(self, *arguments)
-
-    return mock.patch.object(RunWriter, "begin", begin_elsewhere)
+    return mock.patch.object(Pretrained, "pinned", "base")
 
 
 if __name__ == "__main__":

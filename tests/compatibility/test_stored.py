@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from lxml import etree
 from safetensors.torch import load_file
 
@@ -13,8 +14,8 @@ from cite_megatron.cli.app import app
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.results import FORMAT_VERSIONS, read_manifest
-from cite_megatron.study import steps
 from tests.compatibility.make_fixtures import STORED
+from tests.study.studies import printed
 
 
 @pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda folder: folder.name)
@@ -23,16 +24,15 @@ def study(request, tmp_path, monkeypatch):
     return tmp_path / "stored" / "study"
 
 
-def test_every_format_version_has_a_fixture():
+def test_every_earlier_format_version_has_a_fixture():
     manifests = [json.loads(file.read_bytes()) for file in STORED.rglob("manifest.json")]
     # A download holds PubMed's own files, and a cache is made again when it does not fit.
     kept = {
-        kind: newest
-        for kind, newest in FORMAT_VERSIONS.items()
-        if not kind.endswith(("download", "cache", "export"))
+        kind: newest for kind, newest in FORMAT_VERSIONS.items() if not kind.endswith(("download", "cache"))
     }
-    expected = {(kind, version) for kind, newest in kept.items() for version in range(1, newest + 1)}
-    assert {(each["kind"], each["format_version"]) for each in manifests} == expected
+    # The newest is what the other tests write and read.
+    expected = {(kind, version) for kind, newest in kept.items() for version in range(1, max(newest, 2))}
+    assert {(each["kind"], each["format_version"]) for each in manifests} >= expected
 
 
 def test_the_corpus_holds_its_papers_and_takes_new_ones(study, tmp_path):
@@ -82,8 +82,56 @@ def test_the_scores_make_a_report(study, tmp_path):
         )
 
 
-def test_the_study_is_still_finished(study, monkeypatch):
-    monkeypatch.setattr(steps, "run_stage", lambda stage, _: pytest.fail(f"ran {stage.arguments}"))
-    before = read_manifest(study)["results"]
-    cm.run_study(cm.load_config(cm.StudyConfig, study.parent / "study.yaml"))
-    assert read_manifest(study)["results"] == before
+def weights_in(folder):
+    return {name: tensor.tolist() for name, tensor in load_file(*folder.glob("*.safetensors")).items()}
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    """Release 0.1 had no LoRA, and no export for other tools."""
+    monkeypatch.chdir(shutil.copytree(STORED / "0.2", tmp_path / "stored"))
+    return tmp_path / "stored"
+
+
+def test_an_unfinished_run_goes_on_with_the_batch_that_it_began_with(runs):
+    [dataset] = runs.glob("study/datasets/*")
+    earlier = (runs / "unfinished/metrics.jsonl").read_text()
+    cm.train_model(cm.TrainConfig(model="base", data=dataset, output="unfinished", steps=2, log_to=[]))
+    assert (runs / "unfinished/metrics.jsonl").read_text().startswith(earlier)
+    manifest = read_manifest(runs / "unfinished")
+    assert (manifest["steps"], manifest["settings"]["batch_rows"]) == (2, 256)
+    assert weights_in(cm.export_model("unfinished", "model")) != weights_in(runs / "base")
+
+
+def test_a_lora_run_exports_the_same_adapter_merges_it_and_resumes(runs):
+    adapter = weights_in(runs / "adapter")
+    assert weights_in(cm.export_model("lora", "adapter", format="adapter")) == adapter
+
+    name = "model.layers.0.self_attn.v_proj"
+    down, up = (torch.tensor(adapter[f"base_model.model.{name}.lora_{part}.weight"]) for part in "AB")
+    base, merged = (
+        torch.tensor(weights_in(each)[f"{name}.weight"])
+        for each in (runs / "base", cm.export_model("lora", "model"))
+    )
+    assert up.any()
+    torch.testing.assert_close(merged, base + 2 * up @ down, rtol=0, atol=1e-7)
+
+    cm.train_model(cm.load_config(cm.TrainConfig, "lora/config.yaml", ["steps=3", "lr=null"]))
+    assert (read_manifest(runs / "lora")["steps"], read_manifest(runs / "lora")["settings"]["lr"]) == (
+        3,
+        2e-5,
+    )
+
+
+def test_a_megatron_export_is_written_again_with_the_same_tensors(runs):
+    def tensors():
+        return {file.name: file.read_bytes() for file in runs.glob("megatron/**/*.distcp")}
+
+    before = tensors()
+    cm.export_model(*runs.glob("study/runs/*/"), "megatron", format="megatron")
+    assert before and tensors() == before
+
+
+@pytest.mark.parametrize("name", ["unfinished", "lora", "study"])
+def test_show_describes_it(name, runs, capsys):
+    assert json.loads(printed(capsys, "show", name, "--json"))["finished"] == (name != "unfinished")

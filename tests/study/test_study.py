@@ -9,70 +9,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from cite_megatron import CiteMegatronError, StudyConfig, build_dataset, load_config, run_study
 from cite_megatron.cli.app import app
 from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.results import locked
-from cite_megatron.study import launch, steps
+from cite_megatron.study import launch, plan, steps
 from cite_megatron.train.config import TrainSettings
 from tests.evaluate.made_tasks import write_task_data
-
-STEP_FOLDERS = ("datasets", "runs", "models", "scores")
-
-
-@pytest.fixture(scope="module")
-def study_file(model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("study")
-    write_synthetic_pubmed(folder / "papers", 300, words=15)
-    settings = {
-        "model": str(model),
-        "output": str(folder / "first"),
-        "inputs": str(folder / "papers"),
-        "build": {"pairs": 30, "row_tokens": 512, "heldout_pairs": 12},
-        "train": {"steps": 4, "batch_rows": 1, "lr": 0.01, "save_every": 2, "label_trials": 0},
-        "eval": {"tasks": "heldout_pairs", "limit": 6},
-        "workers": 1,
-    }
-    (folder / "study.yaml").write_text(yaml.safe_dump(settings))
-    return folder / "study.yaml"
-
-
-@pytest.fixture(scope="module")
-def first(study_file):
-    run_study(load_config(StudyConfig, study_file))
-    return study_file.parent / "first"
-
-
-@pytest.fixture
-def copy(first, tmp_path):
-    return shutil.copytree(first, tmp_path / "study")
-
-
-def steps_done(folder, study_file, *settings):
-    """Runs the study in `folder`, and names the steps that it carried out."""
-
-    def finished():
-        manifests = [file for part in STEP_FOLDERS for file in folder.glob(f"{part}/*/manifest.json")]
-        return {(file.parent, file.stat().st_mtime_ns) for file in manifests}
-
-    before = finished()
-    run_study(load_config(StudyConfig, study_file, settings, {"output": folder}))
-    assert before <= finished()
-    return {f"{path.parent.name}/{path.name.rpartition('-')[0]}" for path, _ in finished() - before}
-
-
-def steps_of(*labels):
-    return {f"{part}/{label}" for label in labels for part in ("runs", "models", "scores")}
-
-
-def results(folder):
-    return json.loads((folder / "manifest.json").read_text())["results"]
+from tests.study.studies import printed, report_of, results, start_of, steps_done, steps_of
 
 
 def test_the_arms_differ_only_in_their_data(first):
@@ -89,7 +39,6 @@ def test_a_finished_study_does_nothing_again_even_if_moved(first, copy, study_fi
     idle = [
         "train.save_every=1",
         "train.distributed_optimizer=false",
-        "build.heldout_matched=true",
         "workers=2",
     ]
     spelt_out = ["train.precision=fp32", "eval.dtype=float32", "eval.batch_size=1"] * (
@@ -165,11 +114,6 @@ def test_no_file_of_the_users_is_lost_in_a_study(copy, study_file):
     assert [(copy / name).read_text() for name in mine] == ["mine"] * len(mine)
 
 
-def printed(capsys, *words):
-    app(list(map(str, words)), standalone_mode=False)
-    return capsys.readouterr().out
-
-
 def test_show_describes_a_run_its_export_its_scores_and_the_study(copy, capsys):
     aware = results(copy)[-1]
     run, scores, [export] = copy / aware["run"], copy / aware["scores"], copy.glob("models/aware-*")
@@ -204,15 +148,17 @@ def test_show_describes_a_run_its_export_its_scores_and_the_study(copy, capsys):
 )
 def test_a_dry_run_writes_nothing_and_is_near_the_real_sizes(size, study_file, model, tmp_path, capsys):
     settings = [size, "train.steps=null", "seeds=[0, 1]"]
-    plan = printed(capsys, "study", study_file, *settings, "-o", tmp_path / "study", "--dry-run")
-    assert not (tmp_path / "study").exists() and "in 4 runs" in plan and "minutes of training" in plan
+    text = printed(capsys, "study", study_file, *settings, "-o", tmp_path / "study", "--dry-run")
+    assert not (tmp_path / "study").exists() and "in 4 runs" in text and "minutes of training" in text
     build = load_config(StudyConfig, study_file, settings).arm("aware").build
     arms = build_dataset(study_file.parent / "papers", tmp_path / "dataset", build, workers=1)["arms"]
-    for line in plan.splitlines()[2:4]:
+    for line in text.splitlines()[2:4]:
         arm, _, steps, tokens, disk, _ = (
             cell.strip().replace(",", "") for cell in line.strip("|").split("|")
         )
-        assert (int(steps), int(tokens)) == pytest.approx((arms[arm]["rows"], arms[arm]["tokens"]), rel=0.1)
+        rows = arms["aware"]["rows"]
+        expected = rows, arms[arm]["tokens"] * rows / arms[arm]["rows"]
+        assert (int(steps), int(tokens)) == pytest.approx(expected, rel=0.1)
         # Two checkpoints of three times this, and an export.
         weights = (model / "model.safetensors").stat().st_size
         assert float(disk.removesuffix(" MiB")) == pytest.approx(7 * weights / 2**20, rel=0.1)
@@ -220,7 +166,7 @@ def test_a_dry_run_writes_nothing_and_is_near_the_real_sizes(size, study_file, m
 
 def test_a_dry_run_counts_only_the_adapters_in_a_lora_checkpoint(copy, study_file, capsys):
     settings = ["train.lora.rank=8", "arms=aware"]
-    plan = printed(capsys, "study", study_file, *settings, "--dry-run")
+    text = printed(capsys, "study", study_file, *settings, "--dry-run")
     for part in ("runs", "models"):
         shutil.rmtree(copy / part)
     steps_done(copy, study_file, *settings)
@@ -228,7 +174,7 @@ def test_a_dry_run_counts_only_the_adapters_in_a_lora_checkpoint(copy, study_fil
     for checkpoint in copy.glob("runs/*/checkpoints/step-*"):
         entries = FileSystemReader(checkpoint).read_metadata().state_dict_metadata.values()
         stored += sum(e.size.numel() * e.properties.dtype.itemsize for e in entries if hasattr(e, "size"))
-    disk = plan.splitlines()[2].strip("|").split("|")[4].strip().removesuffix(" MiB")
+    disk = text.splitlines()[2].strip("|").split("|")[4].strip().removesuffix(" MiB")
     assert float(disk) == pytest.approx(stored / 2**20, abs=0.06)  # it is printed in tenths
 
 
@@ -253,30 +199,157 @@ def test_changed_papers_outdate_everything(copy, study_file, tmp_path):
     assert done == {"datasets/paper", "scores/base", *steps_of("aware-seed0")}
 
 
-def test_pubmedqa_papers_are_left_out_and_fine_tuning_gives_a_second_table(copy, study_file, tmp_path):
-    [dataset] = copy.glob("datasets/*")
-    drawn = pq.read_table(dataset / "aware.parquet")["first"].to_pylist()
-    giveaways = list(dict.fromkeys(drawn))[:16]
+def test_adding_pubmedqa_trains_nothing_and_fine_tuning_gives_a_second_table(copy, study_file, tmp_path):
     tasks = write_task_data(tmp_path / "tasks")
-    for file in tasks.glob("pubmedqa/data/*.json"):
-        records = json.loads(file.read_text())
-        file.write_text(json.dumps({giveaways[int(key) - 1000]: value for key, value in records.items()}))
-
     settings = [f"eval={{tasks: pubmedqa, task_data: {tasks}, limit: 2, fewshot: 0}}", "arms=aware"]
-    done = steps_done(copy, study_file, *settings, "finetune={tasks: pubmedqa, steps: 1, batch_rows: 1}")
+    settings.append("finetune={tasks: pubmedqa, steps: 1}")
+    rescored = {"scores/base", "scores/unaware-seed0", "scores/aware-seed0"}
+    finetuned = steps_of("base-seed0-finetuned", "aware-seed0-finetuned")
+    assert steps_done(copy, study_file, *settings) == rescored | finetuned
+    assert "then fine-tuned" in report_of(copy).partition("Published figures")[0]
+    assert "of unaware and aware took in none of the papers of these PubMedQA questions." in report_of(copy)
 
-    assert done >= steps_of("base-seed0-finetuned", "aware-seed0-finetuned")
-    [rebuilt] = set(copy.glob("datasets/*")) - {dataset}
-    samples = pq.read_table(rebuilt / "aware.parquet")
-    assert not set(giveaways) & {*samples["first"].to_pylist(), *samples["second"].to_pylist()}
-    report = (copy / "report/report.md").read_text()
-    assert "then fine-tuned" in report.partition("Published figures")[0]
-    assert "were not excluded" not in report
+    (tasks / "another_task.jsonl").write_text("{}")
+    assert not any(step.startswith("runs") for step in steps_done(copy, study_file, *settings))
+
+
+def test_seeds_and_arms_that_are_run_one_at_a_time_make_one_report(copy, study_file, caplog):
+    fast = "custom_arms.fast.train.lr=0.02"
+    assert steps_done(copy, study_file, "seeds=1", "arms=aware") == steps_of("aware-seed1")
+    assert steps_done(copy, study_file, fast, "arms=fast") == steps_of("fast-seed0")
+    caplog.clear()
+    with caplog.at_level("INFO", "cite_megatron"):
+        assert steps_done(copy, study_file, "arms=unaware") == set()
+    every = {("base", None), ("unaware", 0), ("aware", 0), ("aware", 1), ("fast", 0)}
+    assert {(result["arm"], result["seed"]) for result in results(copy)} == every
+    assert "| aware | 2 | 30 |" in report_of(copy) and "kept, though" not in caplog.text
+
+    # Models that were trained otherwise stay, and are not mixed in. The fast arm sets its own rate.
+    with caplog.at_level("INFO", "cite_megatron"):
+        assert steps_done(copy, study_file, "arms=aware", "train.lr=0.03") == steps_of("aware-seed0")
+    assert [(result["arm"], result["seed"]) for result in results(copy)[1:]] == [("fast", 0), ("aware", 0)]
+    assert "runs/aware-seed1" in caplog.text and "delete" not in caplog.text
+
+
+def test_the_arms_get_the_steps_of_the_aware_arms_epoch(copy, study_file):
+    steps_done(copy, study_file, "train={batch_rows: 2, label_trials: 0}", "train.steps=null")
+    [dataset] = copy.glob("datasets/*")
+    rows = {
+        arm: each["rows"] for arm, each in json.loads((dataset / "manifest.json").read_text())["arms"].items()
+    }
+    assert rows["unaware"] < rows["aware"] - 1
+    for result in results(copy)[1:]:
+        assert start_of(copy, result)["rows"] == rows["aware"]
+        assert len((copy / result["run"] / "metrics.jsonl").read_text().splitlines()) == -(
+            -rows["aware"] // 2
+        )
+    assert "differ in steps" not in report_of(copy)
+    assert f"| {round(rows['aware'] / rows['unaware'], 2)} | | aware |" in report_of(copy)
+
+
+def test_a_sweep_compares_each_arm_with_its_own_control(copy, study_file, capsys):
+    sweep = [f"custom_arms.{arm}_hi={{arm: {arm}, train: {{lr: 9}}}}" for arm in ("aware", "unaware")]
+    steps_done(copy, study_file, *sweep, "arms=[unaware, aware, unaware_hi, aware_hi]")
+    report = report_of(copy)
+    assert "aware_hi − unaware_hi" in report and "aware − unaware:" in report
+    assert "aware_hi − unaware:" not in report and "aware − unaware_hi" not in report
+    assert "The held-out loss of aware_hi ended far above its start" in report
+    assert "loss of aware ended" not in report
+    printed(capsys, "report", copy)
+    assert report_of(copy) == report
+
+
+def test_an_edited_export_stays_and_is_not_scored_as_the_run(copy, study_file):
+    [file] = copy.glob("models/aware-*/model.safetensors")
+    before = results(copy)
+    save_file({name: 2 * tensor for name, tensor in load_file(file).items()}, file)
+    edited = file.read_bytes()
+    assert steps_done(copy, study_file) == {"models/aware-seed0"}
+    assert steps_done(copy, study_file) == set()
+    assert file.read_bytes() == edited and results(copy) == before
+
+
+def test_a_study_whose_checkpoints_were_removed_is_still_finished(copy, study_file):
+    for checkpoints in copy.glob("runs/*/checkpoints"):
+        shutil.rmtree(checkpoints)
+    assert steps_done(copy, study_file) == set()
+    shutil.rmtree(*copy.glob("models/aware-*"))
+    with pytest.raises(CiteMegatronError, match="has no checkpoint left"):
+        steps_done(copy, study_file)
+
+
+def test_damaged_scores_are_made_again(copy, study_file):
+    file = copy / results(copy)[-1]["scores"] / "outcomes/heldout_pairs.jsonl"
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-9])
+    run_study(load_config(StudyConfig, study_file, flags={"output": copy}))
+    assert file.read_bytes() == whole
+
+
+def test_an_edited_base_model_outdates_what_depends_on_the_edit(copy, study_file, model, tmp_path):
+    base = shutil.copytree(model, tmp_path / "base")
+    (tmp_path / "tasks").mkdir()
+    (tmp_path / "tasks/linked").symlink_to(tasks := write_task_data(tmp_path / "elsewhere"))
+    asked = "eval=" + json.dumps(
+        {
+            "tasks": "pubmedqa",
+            "task_data": f"{tmp_path}/tasks",
+            "limit": 2,
+            "fewshot": 0,
+            "chat_template": True,
+        }
+    )
+    settings, rescored = [f"model={base}", "arms=aware", asked], {"scores/base", "scores/aware-seed0"}
+    shutil.rmtree(*copy.glob("runs/unaware-*/"))
+    assert steps_done(copy, study_file, *settings) == rescored
+    assert "The chat template was used" in report_of(copy)
+
+    (base / "chat_template.jinja").write_text("{% for m in messages %}User: {{ m.content }}\n{% endfor %}A:")
+    assert steps_done(copy, study_file, *settings) == rescored
+
+    for file in tasks.glob("pubmedqa/data/*.json"):
+        file.write_text(file.read_text().replace('"QUESTION": "', '"QUESTION": "So, '))
+    assert steps_done(copy, study_file, *settings) == rescored
+
+    weights = load_file(base / "model.safetensors")
+    weights["model.norm.weight"][3] += 1
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    assert steps_done(copy, study_file, *settings) == rescored | steps_of("aware-seed0")
+
+
+def test_a_finished_study_is_not_trained_again_where_auto_is_another_precision(copy, study_file):
+    """As if it had run on a GPU, where auto is BF16."""
+    for part in ("runs", "models"):
+        shutil.rmtree(copy / part)
+    steps_done(copy, study_file, "arms=aware", "train.precision=bf16")
+    [config] = copy.glob("runs/*/config.yaml")
+    config.write_text(config.read_text().replace("precision: bf16", "precision: auto"))
+    assert steps_done(copy, study_file, "arms=aware") == set()
+
+
+def test_a_dry_run_refuses_what_the_corpus_cannot_give_or_says_that_it_did_not_look(
+    study_file, tmp_path, capsys, monkeypatch
+):
+    too_much = ["study", study_file, "build.pairs=null", "build.tokens=1.8B", "--dry-run"]
+    write_synthetic_pubmed(tmp_path / "papers", 200, words=15, papers_per_file=40)
+    elsewhere = [f"inputs={tmp_path / 'papers'}", f"output={tmp_path / 'study'}"]
+    with pytest.raises(CiteMegatronError, match="repeats"):
+        printed(capsys, *too_much, *elsewhere)
+    monkeypatch.setattr(plan, "_QUICKLY_READ_BYTES", 0)
+    assert "NOT CHECKED: only 3 of 5 input files were read" in printed(capsys, *too_much, *elsewhere)
 
 
 def test_an_arm_that_could_train_on_the_probes_is_refused(copy, study_file):
     with pytest.raises(CiteMegatronError, match="the arm other could train on papers that the probes use"):
         steps_done(copy, study_file, "custom_arms.other.seed=1", "arms=other")
+
+
+def test_an_arm_that_reads_a_heldout_abstract_under_another_id_is_not_refused(copy, study_file, tmp_path):
+    rows = [f"P{n}\tWhat paper {n % 160} shows.\tP{n - 1} P{n // 2}\n" for n in range(1, 201)]
+    (tmp_path / "papers.tsv").write_text("".join(["id\tabstract\treferences\n", *rows]))
+    settings = f"inputs={tmp_path / 'papers.tsv'}", "build.pairs=200", "arms=unlabelled"
+    assert steps_done(copy, study_file, *settings) >= steps_of("unlabelled-seed0")
+    assert "held-out papers, which a model had read" in report_of(copy)
 
 
 def test_a_second_writer_is_refused(copy, study_file, cli):

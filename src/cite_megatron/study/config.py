@@ -27,6 +27,7 @@ class StudyArm:
     """An arm with all its settings."""
 
     name: str
+    kind: str  # the built-in arm that it is, or starts from
     # The paper's two arms share a dataset. Any other has its own, so that adding one outdates nothing.
     dataset: str
     build: BuildConfig
@@ -110,7 +111,7 @@ class StudyConfig(Settings):
         )
         files = sorted(arm.name for arm in PAPER_ARMS) if shared else [kind.files]
         build = from_dict(BuildConfig, {**values, "tokenizer": self.model, "arms": files}, source)
-        return StudyArm(name, PAPER_DATASET if shared else name, build, kind.files, train, planted)
+        return StudyArm(name, kind.name, PAPER_DATASET if shared else name, build, kind.files, train, planted)
 
     def _world(self, changes: dict[str, Any], source: str) -> PlantedConfig | None:
         if not changes:
@@ -127,6 +128,7 @@ class StudyConfig(Settings):
                 "finetune.seed": (self.finetune and self.finetune.seed, "list it in seeds"),
                 "eval.task_data": (self.planted and self.eval.task_data, "`planted` makes the questions"),
                 "eval.probes": (self.eval.probes, "the study's own held-out papers are used"),
+                "eval.unread_by": (self.eval.unread_by, "the base model and the study's datasets are used"),
             }
         )
         for name in self.custom_arms:

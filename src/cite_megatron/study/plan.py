@@ -1,42 +1,64 @@
 """Says what a study will cost before it starts: its steps, its disk space and its time.
 
-A small pilot dataset, built in a temporary folder from a few of the input files, stands for each real one.
+It refuses datasets that cannot be built. A small pilot, made in a temporary folder, stands for each.
 """
 
 import math
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from cite_megatron.corpus.inputs import find_inputs, is_result
+from cite_megatron.corpus.reuse import stored_corpus
 from cite_megatron.dataset.arms import ARMS, AWARE, Group
-from cite_megatron.dataset.build import build_dataset
-from cite_megatron.evaluate.origin import loadable_model
+from cite_megatron.dataset.build import build_dataset, check_build
+from cite_megatron.errors import InputError, UnsupportedError
 from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.mapping import adapter_parameters
 from cite_megatron.progress import counted
 from cite_megatron.report.document import TextTable, to_markdown
 from cite_megatron.settings import from_dict
-from cite_megatron.study.config import StudyArm, StudyConfig
+from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
+from cite_megatron.study.data import StudyData
+from cite_megatron.study.fairness import Yardstick
+from cite_megatron.study.folders import StepFolders
 from cite_megatron.study.run import planned_models
-from cite_megatron.study.steps import Steps
 from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.planner import RunEstimate, estimate_run, time_span
 from cite_megatron.train.saving import checkpoint_bytes
 
 _PILOT_PAIRS = 2000
 _PILOT_FILES = 3
+_QUICKLY_READ_BYTES = 256 << 20  # of input files, which take well under a minute
 
 
 def plan_study(config: StudyConfig) -> str:
     """For the whole study, whatever of it is finished. Nothing is written to its folder."""
+    inputs, unread = _pilot_inputs(config)
     with tempfile.TemporaryDirectory(prefix="cite-megatron-") as folder:
-        pilot = replace(config, output=folder, inputs=_few_inputs(config), citations=())
-        steps = Steps(pilot)
-        steps.generate()
-        arms = [pilot.arm(name) for name in config.arms]
-        costs = [_estimate(arm, pilot, steps.corpus.path) for arm in arms]
+        citations = config.citations if inputs == config.inputs else ()
+        pilot = replace(config, output=folder, inputs=inputs, citations=citations)
+        paper, arms = pilot.arm(AWARE.name), [pilot.arm(name) for name in config.arms]
+        data = StudyData(pilot, StepFolders(Path(folder)), arms)
+        for arm in {} if unread else {arm.dataset: arm for arm in (*arms, paper)}.values():
+            _check(arm, data, config)
+        pilots = {
+            arm.name: _Pilot.build(arm, pilot, data)
+            for arm in {each.name: each for each in (paper, *arms)}.values()
+        }
+        yardstick = Yardstick.of(paper.build, pilots[paper.name].manifest, pilots[paper.name].scale)
+        costs = [pilots[arm.name].estimate(arm, pilot, yardstick) for arm in arms]
     runs, seeds = [run for run, _ in costs], len(config.seeds)
+    for arm, run in zip(arms, runs, strict=True):
+        # With no GPU here and no number given, the plan is only a guess at the machine.
+        if not run.fits and (config.processes or torch.cuda.is_available()):
+            raise UnsupportedError(
+                f"the arm {arm.name} does not fit the memory of {run.layout.gpus} x {run.hardware.name}; "
+                "train --dry-run suggests a layout"
+            )
     disk = [_run_bytes(arm, run) for arm, run in zip(arms, runs, strict=True)]
     datasets = sum(
         {(arm.dataset, arm.files): size for arm, (_, size) in zip(arms, costs, strict=True)}.values()
@@ -55,8 +77,11 @@ def plan_study(config: StudyConfig) -> str:
     table = TextTable(["Arm", "Runs", "Steps a run", "Tokens a run", "Disk a run", "Time a run"], rows)
     planned = list(planned_models(config))
     steps_in_all = seeds * sum(run.inputs.stream.steps for run in runs)
-    finetunings = counted(sum(finetuned for *_, finetuned in planned), "fine-tuning run")
+    finetunings = counted(sum(slot.finetuned for slot in planned), "fine-tuning run")
     lines = {
+        "datasets": f"NOT CHECKED: {unread}"
+        if unread
+        else "the corpus and this machine's memory can give them",
         "backend": runs[0].backend,
         "memory": "fits"
         if all(run.fits for run in runs)
@@ -69,41 +94,76 @@ def plan_study(config: StudyConfig) -> str:
     return "\n".join([to_markdown([table]), *(f"{name:<13}{text}" for name, text in lines.items())])
 
 
-def _few_inputs(config: StudyConfig) -> tuple[str, ...]:
-    """Spread over the inputs, since abstracts have grown longer with the years."""
+def _pilot_inputs(config: StudyConfig) -> tuple[tuple[str, ...], str | None]:
+    """All the papers if they are at hand. Otherwise a few files, and what that leaves unchecked."""
     if not config.inputs or is_result(Path(config.inputs[0]).expanduser()):
-        return config.inputs
-    files = find_inputs(config.inputs, Path(config.output).absolute())
+        return config.inputs, None
+    study = Path(config.output).absolute()
+    reading = {"citations": config.citations, "columns": config.columns, "skip_bad": config.skip_bad}
+    if corpus := stored_corpus(config.inputs, study / "corpus", **reading, workers=config.workers):
+        return (str(corpus.path),), None
+    files = find_inputs(config.inputs, study)
+    edges = find_inputs(config.citations, study) if config.citations else []
+    if sum(path.stat().st_size for file in files + edges for path in file.paths()) <= _QUICKLY_READ_BYTES:
+        return config.inputs, None
+    if len(files) <= _PILOT_FILES and not edges:
+        return config.inputs, None
+    # Spread over the inputs, since abstracts have grown longer with the years.
     chosen = {files[(2 * part + 1) * len(files) // (2 * _PILOT_FILES)]: None for part in range(_PILOT_FILES)}
-    return tuple(str(path) for file in chosen for path in file.paths())
-
-
-def _estimate(arm: StudyArm, pilot: StudyConfig, corpus: Path) -> tuple[RunEstimate, float]:
-    """One run, and the bytes of its data. Only lengths matter, so no pair need be linked or matched."""
-    files = AWARE.name if Group.STAND_INS in ARMS[arm.files].groups else arm.files
-    folder, model = Path(pilot.output) / "pilots" / arm.name, pilot.base_model
-    build = replace(
-        arm.build,
-        tokenizer=loadable_model(model),
-        cache=pilot.output,
-        arms=tuple({AWARE.name, files}),
-        pairs=_PILOT_PAIRS,
-        tokens=None,
-        repeats=True,
-        linked_share=0,
-        negatives="uniform",
-        form="abstracts",
-        exclude=(),
-        heldout_pairs=0,
-        heldout_from_year=None,
+    return tuple(str(path) for file in chosen for path in file.paths()), (
+        f"only {len(chosen)} of {len(files + edges):,} input files were read, so the papers may have too few "
+        "citations, or memory be too small, for them; to check, give an ingested corpus as inputs"
     )
-    manifest = build_dataset([corpus], folder, build, workers=pilot.workers)
-    pilot_size = _PILOT_PAIRS if arm.build.pairs else manifest["arms"][AWARE.name]["tokens"]
-    scale = int(arm.build.pairs or arm.build.tokens or 0) / pilot_size
-    given = {"model": model, "data": folder, "arm": files, "output": "", "epochs": arm.train.epochs * scale}
-    run = estimate_run(from_dict(TrainConfig, {**vars(arm.train), **given}), pilot.processes)
-    sizes = (file["bytes"] for name, file in manifest["files"].items() if name.startswith(f"{files}."))
-    return run, scale * sum(sizes)
+
+
+def _check(arm: StudyArm, data: StudyData, config: StudyConfig) -> None:
+    try:
+        check_build([data.corpus(arm).path], data.build_settings(arm), workers=config.workers)
+    except InputError as error:
+        if arm.dataset == PAPER_DATASET:
+            raise
+        raise InputError(f"the arm {arm.name}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Pilot:
+    folder: Path
+    files: str
+    manifest: dict[str, Any]
+    scale: float  # of the real dataset to this one
+
+    @classmethod
+    def build(cls, arm: StudyArm, pilot: StudyConfig, data: StudyData) -> "_Pilot":
+        """Only lengths matter, so no pair need be linked or matched."""
+        files = AWARE.name if Group.STAND_INS in ARMS[arm.files].groups else arm.files
+        folder = Path(pilot.output) / "pilots" / arm.name
+        build = replace(
+            data.build_settings(arm),
+            cache=pilot.output,
+            arms=tuple({AWARE.name, files}),
+            pairs=_PILOT_PAIRS,
+            tokens=None,
+            repeats=True,
+            linked_share=0,
+            negatives="uniform",
+            form="abstracts",
+            exclude=(),
+            heldout_pairs=0,
+            heldout_from_year=None,
+        )
+        manifest = build_dataset([data.corpus(arm).path], folder, build, workers=pilot.workers)
+        size = _PILOT_PAIRS if arm.build.pairs else manifest["arms"][AWARE.name]["tokens"]
+        return cls(folder, files, manifest, int(arm.build.pairs or arm.build.tokens or 0) / size)
+
+    def estimate(self, arm: StudyArm, pilot: StudyConfig, yardstick: Yardstick) -> tuple[RunEstimate, float]:
+        """One run, which goes over the pilot's rows as often as its length needs, and its data's bytes."""
+        settings = yardstick.fitted(arm.train, arm.build, self.manifest["arms"][self.files]["rows"])
+        given = {"model": pilot.base_model, "data": self.folder, "arm": self.files, "output": ""}
+        run = estimate_run(from_dict(TrainConfig, {**vars(settings), **given}), pilot.processes)
+        files = self.manifest["files"]
+        return run, self.scale * sum(
+            files[name]["bytes"] for name in files if name.startswith(f"{self.files}.")
+        )
 
 
 def _run_bytes(arm: StudyArm, run: RunEstimate) -> int:

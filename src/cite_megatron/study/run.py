@@ -1,98 +1,134 @@
 """Runs a study: the order of its steps, its manifest and its report."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cite_megatron.checksums import fingerprint
-from cite_megatron.dataset.arms import AWARE
-from cite_megatron.dataset.store.reader import Dataset
-from cite_megatron.errors import SettingsError
-from cite_megatron.evaluate.config import HELDOUT_TASKS
+from cite_megatron.dataset.arms import ARMS, UNAWARE
+from cite_megatron.durable import write_json
+from cite_megatron.errors import DamagedError, InputError, SettingsError
+from cite_megatron.evaluate.origin import loadable_model
+from cite_megatron.model.pretrained import Pretrained
+from cite_megatron.ownership import claim, remove_own
 from cite_megatron.progress import log
 from cite_megatron.report.entries import BASE, UNFINISHED, Entry, StudyResults
 from cite_megatron.report.write import write_report
-from cite_megatron.results import (
-    FORMAT_VERSIONS,
-    claim,
-    locked,
-    read_manifest,
-    remove_own,
-    write_json,
-    write_manifest,
-)
+from cite_megatron.results import FORMAT_VERSIONS, locked, read_manifest, write_manifest
 from cite_megatron.settings import to_dict
-from cite_megatron.study.config import StudyConfig
-from cite_megatron.study.released import released_files
+from cite_megatron.study.config import StudyArm, StudyConfig
+from cite_megatron.study.data import StudyData
+from cite_megatron.study.earlier import earlier_recipes, released_files
+from cite_megatron.study.fairness import comparisons, peer
+from cite_megatron.study.folders import Slot, StepFolders
+from cite_megatron.study.recipes import Recipes, refuse_arms_that_read_the_probes, todays_recipes
 from cite_megatron.study.steps import Model, Steps
 
 
 def run_study(config: StudyConfig) -> str:
-    """Does whatever of the study is not finished, and returns the report as Markdown."""
+    """Does whatever of the study is not finished, and returns the report as Markdown.
+
+    The report also holds the other seeds and arms that were trained in its folder with the same settings.
+    """
     folder = Path(config.output)
     with locked(folder, "study", replace=True, released=released_files):
-        steps = Steps(config)
-        steps.generate()
-        probes, datasets = _datasets(config, steps)
-        trained_on = list(dict.fromkeys(dataset.path for dataset in datasets.values()))
-        scores, planned = steps.scoring(probes), list(planned_models(config))
-        results = StudyResults([], trained_on, [_label(*each) for each in planned])
-        # Each model is made after the last was scored, so that a fault in scoring shows before any training.
-        models: dict[str, Model] = {BASE: steps.base}
-        for arm, seed, finetuned in planned:
-            label = results.missing.pop(0)
-            if seed is not None and finetuned and config.finetune:
-                start = models[BASE if arm == BASE else _label(arm, seed, False)]
-                models[label] = steps.finetuned(label, start, config.finetune, seed)
-            elif seed is not None:
-                models[label] = steps.trained(label, config.arm(arm), datasets[arm], seed)
-            results.entries.append(
-                Entry(config.model, arm, seed, finetuned, scores(models[label]), models[label].run)
-            )
-            if steps.worked:
+        folders = StepFolders(folder)
+        custom_arms = _earlier_custom_arms(folder) | config.custom_arms
+        arms = [*_other_arms(config, custom_arms, folders), *map(config.arm, config.arms)]
+        data = StudyData(config, folders, arms)
+        base = Pretrained.open(loadable_model(config.base_model))
+        recipes = earlier_recipes(config, data, folders, arms, base) or todays_recipes(config, data, arms)
+        refuse_arms_that_read_the_probes(config, recipes)
+        arms = [arm for arm in arms if arm.name in recipes.by_arm]
+        _warn_of_missing_controls(arms)
+
+        for results in _results_so_far(config, folders, recipes, arms):
+            stored = replace(results, custom_arms=custom_arms).stored(folder)
+            if folders.worked:
                 claim(folder, folder / UNFINISHED)
-                write_json(
-                    folder / UNFINISHED,
-                    {"format_version": FORMAT_VERSIONS["study"], **results.stored(folder)},
-                )
-        report = write_report(results.entries, folder / "report", datasets=trained_on)
+                write_json(folder / UNFINISHED, {"format_version": FORMAT_VERSIONS["study"], **stored})
+        report = write_report(results.entries, folder / "report", datasets=results.datasets)
         digest = fingerprint([read_manifest(entry.scores)["fingerprint"] for entry in results.entries])
-        write_manifest(
-            folder, "study", {"settings": to_dict(config), **results.stored(folder), "fingerprint": digest}
-        )
+        write_manifest(folder, "study", {"settings": to_dict(config), **stored, "fingerprint": digest})
         remove_own(folder, folder / UNFINISHED)
-    if leftovers := steps.leftovers():
-        log.info("kept from other settings, and safe to delete: %s", ", ".join(map(str, leftovers)))
+    if unused := folders.unused():
+        log.info("kept, though this report does not use them: %s", ", ".join(unused))
     log.info("the page is %s", folder / "report" / "report.html")
     return report
 
 
-def planned_models(config: StudyConfig) -> Iterator[tuple[str, int | None, bool]]:
-    """The arm and the seed of each model that is scored, and whether it is fine-tuned."""
-    yield BASE, None, False
+def planned_models(config: StudyConfig) -> Iterator[Slot]:
+    yield Slot(BASE, None)
     for seed in config.seeds:
         for arm in (BASE, *config.arms):
             if arm != BASE:
-                yield arm, seed, False
+                yield Slot(arm, seed)
             if config.finetune:
-                yield arm, seed, True
+                yield Slot(arm, seed, finetuned=True)
 
 
-def _label(arm: str, seed: int | None, finetuned: bool) -> str:
-    return arm if seed is None else f"{arm}-seed{seed}{'-finetuned' if finetuned else ''}"
+def _results_so_far(
+    config: StudyConfig, folders: StepFolders, recipes: Recipes, arms: list[StudyArm]
+) -> Iterator[StudyResults]:
+    """After each model. The next is made only then, so that a fault in scoring shows before any training."""
+    steps, missing = Steps(config, folders, recipes), list(planned_models(config))
+    names = [BASE, *(arm.name for arm in arms)]
+    others = [slot for slot in folders.slots_with_runs() if slot not in missing and slot.arm in names]
+    models: dict[Slot, Model] = {}
+    scores: dict[Slot, Path] = {}
+    for slot in [missing[0], *others, *missing[1:]]:
+        model: Model | None = None
+        if slot.seed is None:
+            model = steps.base
+        elif not slot.finetuned:
+            model = steps.trained(slot, train=slot in missing)
+        elif config.finetune:
+            start = steps.base if slot.arm == BASE else models.get(Slot(slot.arm, slot.seed))
+            model = start and steps.finetuned(slot, start, config.finetune, train=slot in missing)
+        if model is None:
+            continue
+        models[slot], scores[slot] = model, steps.scores(slot, model)
+        missing = [each for each in missing if each != slot]
+
+        # In one order, however the work was split between starts.
+        done = sorted(
+            scores, key=lambda at: (at.seed is not None, at.seed, names.index(at.arm), at.finetuned)
+        )
+        scored = [arm for arm in arms if any(at.arm == arm.name for at in done)]
+        against = comparisons(scored)
+        yield StudyResults(
+            [Entry(config.model, *at, scores[at], models[at].run, against.get(at.arm, ())) for at in done],
+            list(dict.fromkeys(recipes.by_arm[arm.name].dataset.path for arm in scored)),
+            [each.label for each in missing],
+        )
 
 
-def _datasets(config: StudyConfig, steps: Steps) -> tuple[Dataset, dict[str, Dataset]]:
-    """The one whose held-out papers make the probes, and that of each arm."""
-    paper = config.arm(AWARE.name)
-    probes = steps.dataset(paper)
-    arms = map(config.arm, config.arms)
-    datasets = {arm.name: probes if arm.dataset == paper.dataset else steps.dataset(arm) for arm in arms}
-    if not config.scoring.tasks or set(config.scoring.task_names) & set(HELDOUT_TASKS):
-        probed = set(probes.heldout_papers()["id"].to_pylist())
-        for name, dataset in datasets.items():
-            if not probed <= set(dataset.heldout_papers()["id"].to_pylist()):
-                raise SettingsError(
-                    f"the arm {name} could train on papers that the probes use; give it the study's own "
-                    "seed, heldout_pairs, papers and exclude, or set eval.tasks=paper"
-                )
-    return probes, datasets
+def _earlier_custom_arms(study: Path) -> dict[str, dict[str, Any]]:
+    with suppress(InputError, DamagedError):
+        return StudyResults.open(study).custom_arms
+    return {}
+
+
+def _other_arms(
+    config: StudyConfig, custom_arms: dict[str, dict[str, Any]], folders: StepFolders
+) -> Iterator[StudyArm]:
+    """Those that have runs here, though they are not asked for this time."""
+    with_runs = {slot.arm for slot in folders.slots_with_runs()}
+    for name in (UNAWARE.name, *(name for name in ARMS if name != UNAWARE.name), *custom_arms):
+        if name in with_runs and name not in config.arms:
+            with suppress(SettingsError):  # it cannot be had with today's settings
+                own = {name: custom_arms[name]} if name in custom_arms else {}
+                yield replace(config, arms=(name,), custom_arms=own).arm(name)
+
+
+def _warn_of_missing_controls(arms: list[StudyArm]) -> None:
+    controls = [arm for arm in arms if arm.kind == UNAWARE.name]
+    for arm in arms:
+        if controls and arm not in controls and not peer(UNAWARE.name, arm, arms):
+            log.warning(
+                "no control trains as the arm %s does, so the report compares it with none; for one, add a "
+                "custom arm with `arm: unaware` and the same `train`",
+                arm.name,
+            )

@@ -1,216 +1,177 @@
-"""The steps of a study. Each returns its result at once if it is finished, and makes it first if not.
+"""The steps that make and score a study's models. Each returns its result at once if that is finished and
+still right, and makes it first if not."""
 
-A step's folder is named after its stage's provenance. So a changed setting or input redoes exactly the steps
-that depend on it, nothing is ever overwritten, and going back to an earlier setting costs nothing.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from cite_megatron.checksums import fingerprint
-from cite_megatron.corpus.inputs import is_result
-from cite_megatron.corpus.reuse import current_corpus
-from cite_megatron.corpus.store import Corpus
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
-from cite_megatron.dataset.build import build_dataset
-from cite_megatron.dataset.provenance import build_provenance
 from cite_megatron.dataset.store.reader import Dataset
-from cite_megatron.dataset.tokens.tokenizer import tokenizer_fingerprint
-from cite_megatron.errors import SettingsError
-from cite_megatron.evaluate.encoding import ChoiceEncoder
-from cite_megatron.evaluate.origin import loadable_model
-from cite_megatron.evaluate.provenance import scores_provenance, task_data_checksums
-from cite_megatron.evaluate.tasks import contamination_files
-from cite_megatron.finetune import FinetuneConfig, finetune_model, finetune_provenance, training_dataset
+from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.evaluate.config import FINETUNE_ARM, EvalConfig
+from cite_megatron.evaluate.origin import loadable_model, model_digest
+from cite_megatron.evaluate.provenance import scores_provenance
+from cite_megatron.evaluate.scores import Scores
+from cite_megatron.finetune import FinetuneConfig, finetune_model, training_dataset
 from cite_megatron.model.pretrained import Pretrained
 from cite_megatron.progress import log
-from cite_megatron.report.entries import BASE
-from cite_megatron.results import MANIFEST, place, read_manifest, scratch
+from cite_megatron.provenance import Provenance
+from cite_megatron.reading import is_edited
+from cite_megatron.results import MANIFEST, read_manifest
 from cite_megatron.settings import from_dict
-from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
+from cite_megatron.study.config import StudyConfig
+from cite_megatron.study.earlier import with_earlier_defaults
+from cite_megatron.study.folders import Slot, StepFolders, is_earlier
 from cite_megatron.study.launch import Stage, run_stage
-from cite_megatron.study.planted import WORLD, write_world
-from cite_megatron.study.released import ReleasedScores, released_dataset, released_run
-from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.export import export_model
-from cite_megatron.train.run import run_provenance
-
-_KEY_DIGITS = 10
-_ANY_KEY = "[0-9a-f]" * _KEY_DIGITS
+from cite_megatron.study.recipes import Recipe, Recipes, has_begun
+from cite_megatron.train.checkpoints import Checkpoints
+from cite_megatron.train.config import TrainConfig, TrainSettings
+from cite_megatron.train.export import export_model, is_current
+from cite_megatron.train.length import resolved
+from cite_megatron.train.run import Run, run_provenance
 
 
 @dataclass(frozen=True)
 class Model:
-    label: str
     source: str  # a Hugging Face name or folder
-    identity: list[str]  # fingerprints, the first of the weights
     run: Path | None = None
+    earlier_export: Path | None = None  # of the same run, which an earlier release may have fine-tuned
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A run, which may be finished, begun or neither."""
+
+    folder: Path
+    start: str
+    settings: TrainSettings
 
 
 class Steps:
-    def __init__(self, config: StudyConfig) -> None:
-        self._config, self._folder = config, Path(config.output)
-        self._inputs = config.inputs
-        self._used: set[Path] = set()
-        self.worked = False  # whether any step was not finished already
+    """With `train=False` a step makes no run and finishes none, and returns None if it would have to."""
 
-    def generate(self) -> None:
-        """Writes the papers, if the study makes its own. This comes before any other step."""
-        config = self._config
-        if config.inputs:
-            return
-        log.info("== generating papers; none of them is real")
-        folder = self._folder / (WORLD if config.planted else "synthetic")
-        with scratch(self._folder, self._folder / ".generating") as unfinished:
-            if config.planted:
-                variants = {
-                    arm.dataset: arm.planted or config.planted for arm in map(config.arm, config.arms)
-                }
-                write_world(config.planted, {PAPER_DATASET: config.planted, **variants}, unfinished)
-                names = [f"{PAPER_DATASET}.jsonl"]
-            else:
-                names = [
-                    file.name for file in write_synthetic_pubmed(unfinished, config.synthetic_papers or 0)
-                ]
-            place(self._folder, unfinished, folder)
-        self._inputs = tuple(str(folder / name) for name in names)
+    def __init__(self, config: StudyConfig, folders: StepFolders, recipes: Recipes) -> None:
+        self._config, self._folders, self._recipes = config, folders, recipes
+        self._questions: dict[int, Dataset] = {}
+        self.base = Model(loadable_model(config.base_model))
 
-    @cached_property
-    def base(self) -> Model:
-        model = Pretrained.open(loadable_model(self._config.base_model))
-        return Model(
-            BASE, model.name, [model.fingerprint(model.tensors()), tokenizer_fingerprint(model.name)]
-        )
+    def trained(self, slot: Slot, train: bool) -> Model | None:
+        recipe = self._recipes.by_arm[slot.arm]
 
-    def dataset(self, arm: StudyArm) -> Dataset:
-        exclude = tuple(dict.fromkeys(arm.build.exclude + self._giveaways))
-        build, corpus = replace(arm.build, exclude=exclude, tokenizer=self.base.source), self._corpus_of(arm)
-        provenance_of = partial(
-            build_provenance,
-            corpus_fingerprint=corpus.fingerprint,
-            tokenizer_fingerprint=self.base.identity[1],
-        )
-        released = partial(released_dataset, build=build, provenance_of=provenance_of)
-        folder = self._place("datasets", arm.dataset, provenance_of(build).key, released)
-        if self._is_due("build", folder):
-            build_dataset([corpus.path], folder, build, **self._resources)
-        return Dataset.open(folder)
+        def stage(job: _Job) -> Stage:
+            from cite_megatron.train.entry import train_model
 
-    def trained(self, label: str, arm: StudyArm, dataset: Dataset, seed: int) -> Model:
-        base, settings = self.base, replace(arm.train, seed=seed)
-        provenance_of = partial(
-            run_provenance, model=base.identity[0], dataset=dataset.fingerprint, arm=arm.files
-        )
-        run = self._place(
-            "runs",
-            label,
-            provenance_of(settings).key,
-            lambda found: released_run(
-                found, settings, provenance_of, base.identity, lambda: dataset.fingerprint
-            ),
-        )
-        if self._is_due("train", run):
-            from cite_megatron.train.loop import train_model
-
-            given = {"model": base.source, "data": str(dataset.path), "arm": arm.files}
-            call = partial(train_model, from_dict(TrainConfig, {**vars(settings), **given, "output": run}))
+            given = {"model": job.start, "data": str(recipe.dataset.path), "arm": recipe.files}
+            whole = from_dict(TrainConfig, {**vars(job.settings), **given, "output": job.folder})
             arguments = ["train", *(f"--{key}={value}" for key, value in given.items())]
-            run_stage(Stage(arguments, settings, run, call), self._config)
-        return self._exported(label, run)
+            return Stage(arguments, job.settings, job.folder, partial(train_model, whole))
 
-    def finetuned(self, label: str, model: Model, settings: FinetuneConfig, seed: int) -> Model:
-        settings = replace(settings, seed=seed, task_data=settings.task_data or self._config.eval.task_data)
-        provenance_of = partial(
-            finetune_provenance,
-            model=fingerprint(model.identity),
-            task_data=task_data_checksums(settings.task_data),
-        )
+        return self._made(slot, recipe, [self.base.source], stage if train else None)
 
-        def samples() -> str:
-            return Dataset.open(training_dataset(model.source, settings)).fingerprint
+    def finetuned(self, slot: Slot, model: Model, settings: FinetuneConfig, train: bool) -> Model | None:
+        seed, task_data = slot.seed or 0, settings.task_data or self._config.eval.task_data
+        settings = replace(settings, seed=seed, task_data=task_data)
+        settings = with_earlier_defaults(settings) if self._recipes.earlier else settings
+        if seed not in self._questions:  # all the models share a tokenizer
+            self._questions[seed] = Dataset.open(training_dataset(self.base.source, settings))
+        questions = self._questions[seed]
+        recipe = Recipe(questions, FINETUNE_ARM, (resolved(settings, questions),))
 
-        run = self._place(
-            "runs",
-            label,
-            provenance_of(settings).key,
-            lambda found: released_run(found, settings, provenance_of, model.identity, samples),
-        )
-        if self._is_due("finetune", run):
-            call = partial(finetune_model, model.source, run, settings)
-            run_stage(Stage(["finetune", model.source], settings, run, call), self._config)
-        return self._exported(label, run)
+        def stage(job: _Job) -> Stage:
+            assert isinstance(job.settings, FinetuneConfig)
+            call = partial(finetune_model, job.start, job.folder, job.settings)
+            return Stage(["finetune", job.start], job.settings, job.folder, call)
 
-    def scoring(self, probes: Dataset) -> Callable[[Model], Path]:
-        """The step that scores a model. What all models share is read once."""
-        settings = replace(self._config.scoring, probes=str(probes.path))
-        shared = scores_provenance(settings, model=None, probes=probes.fingerprint)
-        released = ReleasedScores(self.base.source, settings, shared.inputs["probes"])
-        chat = [ChoiceEncoder(self.base.source).tokenizer.chat_template] if settings.chat_template else []
+        starts = [model.source, *([str(model.earlier_export)] if model.earlier_export else [])]
+        return self._made(slot, recipe, starts, stage if train else None)
 
-        def scores(model: Model) -> Path:
-            key = replace(shared, inputs={**shared.inputs, "model": model.identity + chat}).key
-            folder = self._place("scores", model.label, key, partial(released.find, model=model.identity))
-            if self._is_due("eval", folder):
-                from cite_megatron.evaluate.harness import evaluate_model
+    def scores(self, slot: Slot, model: Model) -> Path:
+        settings, shared = self._scoring
+        key = replace(shared, inputs={**shared.inputs, "model": model_digest(model.source)}).key
+        folder = self._folders.named("scores", slot.label, key)
+        self._folders.use("eval", folder, finished=(finished := _holds_scores(folder)))
+        if not finished:
+            from cite_megatron.evaluate.harness import evaluate_model
 
-                call = partial(evaluate_model, model.source, folder, settings)
-                run_stage(Stage(["eval", model.source], settings, folder, call, trains=False), self._config)
-            return folder
-
-        return scores
-
-    def leftovers(self) -> list[Path]:
-        """The folders of steps that these settings do not use."""
-        present = {path for used in self._used for path in used.parent.glob(f"*-{_ANY_KEY}/")}
-        return sorted(path.relative_to(self._folder) for path in present - self._used)
-
-    def _corpus_of(self, arm: StudyArm) -> Corpus:
-        if arm.planted == self._config.planted:
-            return self.corpus
-        papers = self._folder / WORLD / f"{arm.dataset}.jsonl"
-        return current_corpus(papers, self._folder / "corpora" / arm.dataset, **self._resources)
+            call = partial(evaluate_model, model.source, folder, settings)
+            run_stage(Stage(["eval", model.source], settings, folder, call, trains=False), self._config)
+        return folder
 
     @cached_property
-    def corpus(self) -> Corpus:
-        config, inputs = self._config, self._inputs
-        if len(inputs) == 1 and is_result(given := Path(inputs[0]).expanduser()):
-            if config.citations:
-                raise SettingsError(f"{given}: is a corpus already; add citations to it with ingest")
-            return Corpus.open(given)
-        log.info("== ingest")
-        reading: dict[str, Any] = {key: getattr(config, key) for key in ("citations", "columns", "skip_bad")}
-        return current_corpus(inputs, self._folder / "corpus", **reading, **self._resources)
+    def _scoring(self) -> tuple[EvalConfig, Provenance]:
+        """What all models share is read once. They get the same questions, in the base model's template."""
+        probes, base = self._recipes.probes, self.base.source
+        trained_on = dict.fromkeys(str(recipe.dataset.path) for recipe in self._recipes.by_arm.values())
+        settings = replace(self._config.scoring, probes=str(probes.path), unread_by=(base, *trained_on))
+        if settings.chat_template:
+            settings = replace(settings, chat_template_from=settings.chat_template_from or base)
+        return settings, scores_provenance(settings, model=None, probes=probes.fingerprint)
 
-    def _exported(self, label: str, run: Path) -> Model:
-        key = fingerprint([read_manifest(run, "run")["fingerprint"]])
-        folder = self._place("models", label, key)
-        if self._is_due("export", folder):
-            export_model(run, folder)
-        return Model(label, str(folder), [read_manifest(folder, "model")["fingerprint"]], run)
+    def _made(
+        self, slot: Slot, recipe: Recipe, starts: Sequence[str], stage: Callable[[_Job], Stage] | None
+    ) -> Model | None:
+        job = self._job(slot, recipe, starts)
+        finished = (job.folder / MANIFEST).exists()
+        if not (finished or stage):
+            return None
+        self._folders.use("finetune" if slot.finetuned else "train", job.folder, finished=finished)
+        if stage and not finished:
+            run_stage(stage(job), self._config)
+        return self._exported(slot.label, Run.open(job.folder))
 
-    def _place(
-        self, part: str, label: str, key: str, released: Callable[[list[Path]], Path | None] | None = None
-    ) -> Path:
-        """The step's folder: the one of its key, unless release 0.1 left the same work in another."""
-        folder = self._folder / part / f"{label}-{key[:_KEY_DIGITS]}"
-        others = sorted(folder.parent.glob(f"{label}-{_ANY_KEY}/"))
-        return (released and others and not folder.exists() and released(others)) or folder
+    def _job(self, slot: Slot, recipe: Recipe, starts: Sequence[str]) -> _Job:
+        """A run's own record says whether it is the one, since its name depends on the release."""
+        seed, models = slot.seed or 0, [Pretrained.open(start) for start in starts]
+        found = [
+            _Job(folder, model.name, settings)
+            for model in models
+            for folder in self._folders.stored("runs", slot.label)
+            if (settings := recipe.settings_of(folder, seed, model))
+        ]
+        if found:
+            return max(found, key=lambda job: (job.folder / MANIFEST).exists())
+        settings, weights = replace(recipe.settings[0], seed=seed), models[0].fingerprint(models[0].tensors())
+        key = run_provenance(
+            settings, model=weights, dataset=recipe.dataset.fingerprint, arm=recipe.files
+        ).key
+        return _Job(self._folders.vacant("runs", slot.label, key, has_begun), starts[0], settings)
 
-    def _is_due(self, stage: str, folder: Path) -> bool:
-        self._used.add(folder)
-        finished = (folder / MANIFEST).exists()
-        self.worked |= not finished
-        log.info("== %s %s%s", stage, folder.name, ": finished earlier" if finished else "")
-        return not finished
+    def _exported(self, label: str, run: Run) -> Model:
+        """An export that is outdated or was edited stays where it is: it may be the only copy of a model."""
+        key = fingerprint([run.fingerprint])
+        first = self._folders.named("models", label, key)
+        earlier = first if is_earlier(first) and not is_edited(first, read_manifest(first)) else None
+        # Only its name tells whose an earlier release's export is.
+        stored = (
+            each for each in self._folders.stored("models", label) if each == first or not is_earlier(each)
+        )
+        folder = next((export for export in stored if is_current(export, run.path)), None)
+        if folder is None and not Checkpoints(run.path).steps():
+            if (folder := earlier) is None:
+                raise InputError(
+                    f"{run.path}: has no checkpoint left, and no export that is as it was written; "
+                    "restore either, or move the run away to train it again"
+                )
+            log.warning("%s: is scored as it is, since its run has no checkpoint left to export", folder)
+        finished = folder is not None
+        folder = folder or self._folders.vacant("models", label, key, _is_model)
+        self._folders.use("export", folder, finished=finished)
+        if not finished:
+            export_model(run.path, folder)
+        return Model(str(folder), run.path, earlier if earlier != folder else None)
 
-    @cached_property
-    def _giveaways(self) -> tuple[str, ...]:
-        """Files that name the papers whose abstracts give the tasks' answers away."""
-        return tuple(map(str, contamination_files(self._config.scoring)))
 
-    @property
-    def _resources(self) -> dict[str, Any]:
-        return {"workers": self._config.workers, "scheduler": self._config.scheduler}
+def _is_model(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def _holds_scores(folder: Path) -> bool:
+    if not (folder / MANIFEST).exists():
+        return False
+    try:
+        Scores.open(folder)
+    except DamagedError:
+        log.warning("%s: is damaged, so the model is scored again", folder)
+        return False
+    return True
