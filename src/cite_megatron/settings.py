@@ -1,8 +1,8 @@
 """The one validator of settings, whether they come from YAML, flags or Python keywords.
 
 A stage keeps a frozen dataclass of `Settings` beside its code. The annotations say what each field may be,
-and its `__post_init__` checks only what concerns several fields. A mistyped key is an error, never a
-silently kept default.
+and its `__post_init__` checks only what concerns several fields. pydantic validates strictly, so `True` is
+not 1. A mistyped key is an error, never a silently kept default.
 """
 
 import dataclasses
@@ -12,17 +12,20 @@ import json
 import math
 import numbers
 import os
-import re
 import types
 import typing
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
-import yaml
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, TypeAdapter, ValidationError, WrapValidator
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from cite_megatron.errors import SettingsError
+from cite_megatron.spelling import Word, guessed, read_argument, read_document, word_of
 
 Config = TypeVar("Config")
 
@@ -39,8 +42,7 @@ class Range:
     def wanted(self, value: float) -> str | None:
         """What to give instead, or None if the value fits."""
         if (
-            -math.inf < value < math.inf
-            and (self.least is None or value >= self.least)
+            (self.least is None or value >= self.least)
             and (self.most is None or value <= self.most)
             and (self.above is None or value > self.above)
             and (self.below is None or value < self.below)
@@ -92,12 +94,12 @@ def load_config(
     flags: Mapping[str, Any] | None = None,
 ) -> Config:
     """Later sources win: the file, then `a.b=value` overrides, then flags (dotted keys; None is unset)."""
-    values = read_yaml(Path(file).expanduser()) if file else {}
+    values = _read_file(Path(file).expanduser()) if file else {}
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise SettingsError(f"{override!r} is not a setting; write it as key=value")
-        _assign(values, key.strip(), _parse(text, override))
+        _assign(values, key.strip(), read_argument(text, override))
     for key, value in (flags or {}).items():
         if value is not None:
             _assign(values, key, value)
@@ -107,7 +109,7 @@ def load_config(
 def from_dict(kind: type[Config], values: Mapping[str, Any], source: str | None = None) -> Config:
     """`source` says where the values stand, for an error in one of them."""
     try:
-        arguments = _arguments(kind, values, prefix="")
+        arguments = _validated("", values, _adapter(_fields, kind))
     except SettingsError as error:
         raise SettingsError(f"{source}: {error}" if source else str(error)) from None
     return kind(**arguments)
@@ -120,23 +122,46 @@ def to_dict(config: Any) -> dict[str, Any]:
 
 def checked(key: str, value: Any, hint: Any) -> Any:
     """`value` in the type that `hint` names, or an error that says what `key` may be."""
-    converted = _converted(key, value, hint)
-    if converted is _UNFIT:
-        quotes = " (in quotes)" if _described(hint) == "text" and isinstance(value, numbers.Number) else ""
-        raise SettingsError(f"{key} is {_shown(value)}; give {_described(hint)}{quotes}")
-    return converted
+    return _validated(key, value, _adapter(_schema, hint))
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
-    values = _parse(file.read_bytes(), str(file))
-    if not isinstance(values, dict | None):
+    """A file's settings, unchecked."""
+    return guessed(_read_file(file))
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    values = read_document(file.read_bytes(), str(file))
+    if not (isinstance(values, dict) or _is_null(values)):
         raise SettingsError(f"{file}: expected settings as `key: value` lines")
-    return values or {}
+    return values if isinstance(values, dict) else {}
 
 
-_UNFIT = object()
 _UNIONS = (typing.Union, types.UnionType)
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class _UnknownKey(ValueError):
+    """Its arguments are the key and the known ones."""
+
+
+def _validated(key: str, value: Any, adapter: TypeAdapter[Any]) -> Any:
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as faults:
+        fault = faults.errors()[0]
+    key = ".".join(part for part in (key, *fault["loc"]) if part and isinstance(part, str))
+    if key.endswith(".[key]"):
+        key = f"a key of {key.removesuffix('.[key]').removesuffix('.' + str(fault['input']))}"
+    if fault["type"] == "missing":
+        raise SettingsError(f"{key} is required")
+    cause = fault.get("ctx", {}).get("error", fault["msg"])
+    if isinstance(cause, _UnknownKey):
+        (name, known), prefix = cause.args, key and f"{key}."
+        close = difflib.get_close_matches(str(name).lower(), known, n=1)
+        advice = f"did you mean {prefix}{close[0]}?" if close else f"the settings are {', '.join(known)}"
+        raise SettingsError(f"unknown setting {prefix}{name}; {advice}")
+    raise SettingsError(f"{key} is {_shown(fault['input'])}; {cause}")
 
 
 @functools.cache
@@ -145,82 +170,109 @@ def _hints(kind: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.init}
 
 
-def _arguments(kind: Any, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    hints = _hints(kind)
-    for key in values:
-        if key not in hints:
-            close = difflib.get_close_matches(str(key).lower(), hints, n=1)
-            advice = f"did you mean {prefix}{close[0]}?" if close else f"the settings are {', '.join(hints)}"
-            raise SettingsError(f"unknown setting {prefix}{key}; {advice}")
-    arguments = {key: checked(prefix + key, value, hints[key]) for key, value in values.items()}
-    for field in dataclasses.fields(kind):
-        if field.name not in values and field.default is field.default_factory:  # both are MISSING
-            raise SettingsError(f"{prefix}{field.name} is required")
-    return arguments
+@functools.lru_cache(maxsize=512)
+def _adapter(schema: Callable[[Any], Any], hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(schema(hint))
 
 
-def _converted(key: str, value: Any, hint: Any) -> Any:
+@functools.lru_cache(maxsize=512)
+def _schema(hint: Any) -> Any:
+    """`hint` for pydantic, with the spellings that each kind of value may have."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
-        return value
+        return Annotated[Any, BeforeValidator(lambda value: guessed(value))]
     if origin is Annotated:
-        value = _converted(key, value, parts[0])
-        for rule in () if value is _UNFIT or value is None else parts[1:]:
-            if wanted := rule.wanted(value):
-                raise SettingsError(f"{key} is {_shown(value)}; give {wanted}")
-        return value
-    if origin in _UNIONS:
-        exact_first = sorted(parts, key=lambda part: part is not type(value))
-        fits = (_converted(key, value, part) for part in exact_first)
-        return next((each for each in fits if each is not _UNFIT), _UNFIT)
-    if origin is Literal:
-        return next(
-            (choice for choice in parts if isinstance(value, type(choice)) and value == choice), _UNFIT
+        return Annotated[_schema(parts[0]), AfterValidator(partial(_within, parts[1]))]
+    if origin in _UNIONS and len(parts) == 2 and parts[0] is not str and parts[1] is types.NoneType:
+        return Annotated[_schema(parts[0]), WrapValidator(_unless_null)]
+    if origin is tuple:
+        return Annotated[origin[_schema(parts[0]), ...], BeforeValidator(_items)]
+    if origin is dict:
+        return Annotated[origin[_schema(parts[0]), _schema(parts[1])], BeforeValidator(_entries)]
+    if dataclasses.is_dataclass(hint):
+        return Annotated[_fields(hint), WrapValidator(partial(_section, hint))]
+    strict = TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))
+    return Annotated[Any, BeforeValidator(partial(_scalar, _described(hint), strict))]
+
+
+def _fields(kind: Any) -> Any:
+    schemas = {name: _schema(hint) for name, hint in _hints(kind).items()}
+    for field in dataclasses.fields(kind):
+        if field.init and field.default is not field.default_factory:  # else both are MISSING
+            schemas[field.name] = NotRequired[schemas[field.name]]
+    fields = TypedDict(kind.__name__, schemas)  # type: ignore[misc]
+    return Annotated[fields, BeforeValidator(partial(_known_entries, tuple(schemas)))]
+
+
+def _within(rule: Range | OneOf, value: Any) -> Any:
+    if value is not None and (wanted := rule.wanted(value)):
+        raise ValueError(f"give {wanted}")
+    return value
+
+
+def _unless_null(value: Any, validate: Callable[[Any], Any]) -> Any:
+    return None if _is_null(value) else validate(value)
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    """One item stands for a list of it, and nothing for an empty list."""
+    if fault := getattr(value, "fault", ""):
+        raise SettingsError(fault)
+    single = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
+    return () if _is_null(value) else (value,) if single else tuple(value)
+
+
+def _entries(value: Any) -> dict[Any, Any]:
+    if fault := getattr(value, "fault", ""):
+        raise SettingsError(fault)
+    if not (_is_null(value) or isinstance(value, Mapping)):
+        raise ValueError("give a section of `key: value` settings")
+    return {} if _is_null(value) else dict(value)
+
+
+def _known_entries(known: tuple[str, ...], value: Any) -> dict[Any, Any]:
+    for key in (entries := _entries(value)):
+        if key not in known:
+            raise _UnknownKey(key, known)
+    return entries
+
+
+def _section(kind: Any, value: Any, validate: Callable[[Any], Any]) -> Any:
+    return value if isinstance(value, kind) else kind(**validate(value))
+
+
+def _scalar(wanted: str, strict: TypeAdapter[Any], value: Any) -> Any:
+    word = word_of(value)
+    if word is not None and word.comment and wanted == "text":
+        raise ValueError(
+            f"`{_shown(word.comment)}` may be a comment or part of the text; put the text in quotes, "
+            "or a space after the #"
         )
-    if origin is tuple:  # one item stands for a list of it, and nothing for an empty list
-        single = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
-        items = () if value is None else [value] if single else value
-        return tuple(checked(key, item, parts[0]) for item in items)
-    if origin is dict or dataclasses.is_dataclass(hint):
-        return _section(key, {} if value is None else value, hint)
-    return _scalar(value, hint)
+    for meaning in _meanings(value) if word is None else word.meanings():
+        with suppress(ValidationError):
+            return strict.validate_python(meaning)
+    quotes = " (in quotes)" if wanted == "text" and _shown(value) != "empty" else ""
+    raise ValueError(f"give {wanted}{quotes}")
 
 
-def _section(key: str, value: Any, hint: Any) -> Any:
-    if dataclasses.is_dataclass(hint) and isinstance(hint, type) and isinstance(value, hint):
-        return value
-    if not isinstance(value, Mapping):
-        return _UNFIT
-    if typing.get_origin(hint) is not dict:
-        return hint(**_arguments(hint, value, f"{key}."))
-    names, items = typing.get_args(hint)
-    return {checked(f"a key of {key}", k, names): checked(f"{key}.{k}", v, items) for k, v in value.items()}
-
-
-def _scalar(value: Any, hint: Any) -> Any:
+def _meanings(value: Any) -> list[Any]:
+    """What a Python value may stand for, the nearest first."""
     if type(value).__module__ == "numpy" and value.ndim == 0:
         value = value.item()
-    number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if hint is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if hint is bool and number and value in (0, 1):
-        return bool(value)
-    if hint is int:
-        return int(value) if number and value % 1 == 0 else _UNFIT
-    if hint is float:
-        return float(value) if number and not abs(value) > 1e308 else _UNFIT
-    return value if isinstance(value, hint) else _UNFIT
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0:
+        return [value, whole := math.floor(value), *([bool(whole)] if whole in (0, 1) else [])]
+    return [os.fspath(value) if isinstance(value, os.PathLike) else value]
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, Word) and value.is_null)
 
 
 def _described(hint: Any) -> str:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Annotated:
-        return _alternatives(parts[1].choices) if isinstance(parts[1], OneOf) else _described(parts[0])
     if origin in _UNIONS:
         return _alternatives([_described(part) for part in parts if part is not types.NoneType])
-    if origin is Literal:
-        return _alternatives(parts)
-    return _TYPE_NAMES.get(hint, "a section of `key: value` settings")
+    return _alternatives(parts) if origin is Literal else _TYPE_NAMES[hint]
 
 
 def _alternatives(choices: Iterable[Any]) -> str:
@@ -234,40 +286,12 @@ def _shown(value: Any) -> str:
     return "empty" if value is None or value == "" else " ".join(str(value).split())[:80]
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads `2e-5` as a number, as YAML 1.2 does, and refuses a key given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-
-
-def _parse(text: str | bytes, source: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SettingsError(f"{source}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise SettingsError(f"{source}: not valid YAML: {str(error).splitlines()[0]}") from None
-
-
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.replace("-", "_").split(".")
     for section in sections:
-        if values.get(section) is None:
-            values[section] = {}
-        values = values[section]
-        if not isinstance(values, dict):
+        inner = {} if _is_null(values.get(section)) else values[section]
+        if not isinstance(inner, dict):
             raise SettingsError(f"{key}: {section} is a value, not a section")
+        values[section] = dict(inner)  # a YAML alias may share it with another key
+        values = values[section]
     values[name] = value

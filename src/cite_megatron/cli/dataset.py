@@ -1,6 +1,7 @@
 """The commands of the dataset stage."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -55,7 +56,7 @@ def build(
     from cite_megatron.dataset.config import BuildConfig
     from cite_megatron.settings import load_config
 
-    settings = [each for each in arguments if _SETTING.match(each) and not Path(each).exists()]
+    settings = [each for each in arguments if _SETTING.match(each) and not os.path.exists(each)]
     flags = {
         "tokenizer": tokenizer,
         "pairs": pairs,

@@ -20,7 +20,7 @@ _AMOUNT = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?([km
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 
 
-def _parse_amount(name: str, amount: float | str) -> int:
+def _parse_amount(name: str, amount: int | str) -> int:
     """Reads 4000000, 4,000,000, 4e6 and 4M alike."""
     found = _AMOUNT.fullmatch(str(amount).strip())
     number = Decimal(found[1].replace(",", "")).scaleb(_POWERS[found[2].lower()]) if found else Decimal(0)
@@ -53,8 +53,8 @@ class MatchConfig(Settings):
 @dataclass(frozen=True, kw_only=True)
 class BuildConfig(Settings):
     tokenizer: str
-    pairs: int | float | str | None = None  # such as 4000000 or "4M"; a whole number once checked
-    tokens: int | float | str | None = None  # of the aware arm, in place of `pairs`
+    pairs: int | str | None = None  # such as 4000000 or "4M"; a whole number once checked
+    tokens: int | str | None = None  # of the aware arm, in place of `pairs`
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
     row_tokens: Annotated[int, Range(8, MAX_ROW_TOKENS)] = 4096
     arms: tuple[str, ...] = (AWARE.name, UNAWARE.name)
