@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -12,8 +13,9 @@ from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.verify import verify_dataset
 from cite_megatron.errors import InputError
 from cite_megatron.settings import from_dict
-from tests.compatibility.make_fixtures import STORED
 from tests.dataset import made
+
+STORED = Path(__file__).parents[1] / "compatibility" / "stored"
 
 
 @pytest.mark.parametrize("release", ["0.1", "0.2"])
@@ -49,3 +51,16 @@ def test_a_dataset_stays_until_its_run_is_finished(build, papers, tmp_path):
     assert len(Dataset.open(build(output=folder)).tokens("aware")) > 1000
     (run / "manifest.json").write_text("{}")
     assert Dataset.open(build(grown, folder)).fingerprint != dataset.fingerprint
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_an_earlier_dataset_trains_and_the_run_holds_it(release, tmp_path):
+    from cite_megatron.train.config import TrainConfig
+    from cite_megatron.train.loop import train_model
+
+    stored, run = shutil.copytree(STORED / release, tmp_path / release), tmp_path / "run"
+    (folder,) = stored.glob("study/datasets/*/")
+    train_model(TrainConfig(model=stored / "base", data=folder, output=run, steps=1, batch_rows=2))
+    (run / "manifest.json").unlink()
+    with pytest.raises(InputError, match=f"the unfinished run {run} needs it"):
+        build_dataset(stored / "papers", folder, BuildConfig(tokenizer=stored / "base", pairs=2), workers=1)

@@ -8,7 +8,7 @@ import pytest
 from cite_megatron.dataset.pairs import exclusions
 from cite_megatron.dataset.pairs.exclusions import read_exclusions
 from cite_megatron.dataset.pairs.pubmedqa import PMIDS
-from cite_megatron.errors import CiteMegatronError
+from cite_megatron.errors import CiteMegatronError, InputError
 from tests.dataset import made, oracles
 
 IDS = ["1001", "1002", "1003"]
@@ -88,17 +88,17 @@ def test_excluded_papers_are_nowhere_and_are_counted(build, papers, tmp_path):
     }
 
 
-@pytest.mark.parametrize(
-    ("content", "warning"),
-    [
-        ("PMC123\n", "none of its ids, such as 'PMC123', is in the corpus"),
-        ("pmid,year\n1001,1\n1002,2\nsee 1003,3\n", "1 of its cells, such as 'see 1003', are not ids"),
-    ],
-)
-def test_what_excludes_nothing_gets_a_warning(build, tmp_path, caplog, content, warning):
-    (tmp_path / "ids.txt").write_text(content)
+def test_a_list_of_papers_that_the_corpus_lacks_gets_a_warning(build, tmp_path, caplog):
+    (tmp_path / "ids.txt").write_text("PMC123\n")
     build(exclude=str(tmp_path / "ids.txt"))
-    assert warning in caplog.text
+    assert "none of its ids, such as 'PMC123', is in the corpus" in caplog.text
+
+
+@pytest.mark.parametrize("content", ["pmid,year\n1001,1\n1002,2\n10O3,3\n", "10O3\n"])
+def test_a_mistyped_id_is_refused(build, tmp_path, content):
+    (tmp_path / "ids.txt").write_text(content)
+    with pytest.raises(InputError, match="ids.txt: 1 of its cells, such as '10O3', are not ids"):
+        build(exclude=str(tmp_path / "ids.txt"))
 
 
 @pytest.mark.parametrize(("name", "count"), [("ori_pqal.json.gz", 1000), ("test_ground_truth.json", 500)])

@@ -14,6 +14,7 @@ import pyarrow as pa
 from cite_megatron.cache import cache_folder
 from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.dataset.earlier import stays
+from cite_megatron.dataset.identities import write_identities
 from cite_megatron.dataset.inputs import Inputs, open_corpus
 from cite_megatron.dataset.pairs.draws import Draws
 from cite_megatron.dataset.pairs.exclusions import find_excluded
@@ -124,6 +125,9 @@ def _write(opened: _Opened, config: BuildConfig, folder: Path, output: Path, sch
     writer = DatasetWriter(folder, opened.tokenizer, config.row_tokens, config.seed)
     with _writing_arms(writer, texts, composed.arms, threads):
         heldout = write_heldout(writer, texts, plan, composed.scored, composed.watched)
+        trained = {arm: sources.papers_of(texts.source[composed.arms[arm].slots]) for arm in config.arms}
+        held = np.concatenate([plan.scored.papers, plan.watched.papers])
+        identities = write_identities(writer.path, corpus, trained, held, threads)
     if len(opened.excluded):
         writer.write_table("excluded", pa.table({"id": sources.ids(opened.excluded)}))
     body = {
@@ -135,6 +139,7 @@ def _write(opened: _Opened, config: BuildConfig, folder: Path, output: Path, sch
         "excluded": opened.exclusions,
         "training": composed.training.counts(),
         "heldout": heldout,
+        "identities": identities,
         **({"similarity": plan.similarity} if plan.similarity else {}),
     }
     writer.finish(config.tokenizer, config.arms, body)

@@ -26,6 +26,8 @@ _RUNS = ".runs"  # a line of JSON for each run that was started on the dataset
 
 def note_run(dataset: Dataset, run: Path) -> None:
     """Tells later builds that this run needs the dataset. A read-only folder is safe without that."""
+    if "corpus" not in dataset.manifest:  # `build` did not make it
+        return
     line = json.dumps([dataset.fingerprint, str(run.resolve())])
     with suppress(OSError), (dataset.path / _RUNS).open("a+", errors="replace") as notes:
         notes.seek(0)

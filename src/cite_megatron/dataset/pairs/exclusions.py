@@ -47,15 +47,13 @@ def find_excluded(
         found = resolved.papers
         unmatched = pa.array(ids).filter(~resolved.matched)
         odd = unmatched.filter(kinds_of(id_keys(unmatched), unmatched) == OTHER_KIND).to_pylist()
+        if odd and (len(odd) == len(ids) or 2 * sum(map(str.isdecimal, ids)) > len(ids)):
+            raise InputError(
+                f"{file}: {len(odd):,} of its cells, such as {odd[0][:60]!r}, are not ids and would exclude "
+                "nothing; correct or remove them"
+            )
         if kind == "ids" and not len(found):
             log.warning("%s: none of its ids, such as %r, is in the corpus", file, ids[0][:60])
-        elif odd and 2 * sum(map(str.isdecimal, ids)) > len(ids):
-            log.warning(
-                "%s: %d of its cells, such as %r, are not ids and exclude nothing",
-                file,
-                len(odd),
-                odd[0][:60],
-            )
         nodes = np.union1d(nodes, found)
         accounts.append({"name": file.name, "format": kind, "ids": len(ids), "papers": len(found)})
     return nodes, {"files": accounts, "papers": len(nodes)}
