@@ -7,17 +7,16 @@ a token that spans the prompt's end and the choice's start.
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from datetime import datetime
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cite_megatron.dataset.tokens.chat import dated_template
 from cite_megatron.errors import InputError
 from cite_megatron.hub import split_revision
 
 # SentencePiece puts a space before a text's first word, so a choice is encoded after one of these.
 _LEADS = ("\n", "0", "a")
-_CHAT_DATE = datetime(2024, 7, 26)  # the one that Llama 3's template falls back on
 
 
 class Encoded(NamedTuple):
@@ -81,8 +80,7 @@ class ChoiceEncoder:
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
-            # Llama 3.2 and SmolLM3 write today's date into the prompt, which would change it every day.
-            strftime_now=_CHAT_DATE.strftime,
+            chat_template=dated_template(self.tokenizer),
             # A choice that stands where the model would begin to think is scored at chance.
             enable_thinking=False,
             thinking=False,

@@ -18,7 +18,7 @@ class Blend(Settings):
 
     data: str  # JSON Lines or Parquet, or the prefix of a Megatron .bin/.idx pair
     weight: float
-    column: str = "text"
+    column: str | None = None  # by default `messages` if the source has it, and else `text`
 
 
 @dataclass(frozen=True, kw_only=True)

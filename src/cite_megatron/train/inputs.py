@@ -43,7 +43,7 @@ class RunInputs:
         arm = PackedRows(
             dataset, config.arm, heldout=False, vocabulary=vocabulary, label_weight=config.label_weight
         )
-        blend = open_blend(config.blend, tokenizer)
+        blend = open_blend(config.blend, tokenizer, model.folder)
         general = [GeneralRows(source.prefix, dataset.row_tokens, vocabulary) for source in blend]
         return cls(config, dataset, model, blend, general, RowStream(arm, general, config))
 

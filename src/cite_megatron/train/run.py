@@ -50,8 +50,10 @@ _FAR_ABOVE = {"heldout_loss": 0.5, "loss": 1.0}
 _LAST_STEPS = 5
 
 
-def run_provenance(settings: TrainSettings, *, model: str, dataset: str, arm: str) -> Provenance:
-    """What decides a run's weights. `model` and `dataset` are fingerprints."""
+def run_provenance(
+    settings: TrainSettings, *, model: str, dataset: str, arm: str, base: Path | None = None
+) -> Provenance:
+    """What decides a run's weights. `model` and `dataset` are fingerprints, and `base` the model's folder."""
     precision: str = settings.precision
     if precision == "auto":
         import torch
@@ -61,7 +63,9 @@ def run_provenance(settings: TrainSettings, *, model: str, dataset: str, arm: st
     values["lora"] = settings.lora.resolved()
     values |= {"batch_rows": settings.step_rows, "lr": settings.peak_lr}
     worked_out = {
-        "blend": [{"data": blend_fingerprint(source), "weight": source.weight} for source in settings.blend],
+        "blend": [
+            {"data": blend_fingerprint(source, base), "weight": source.weight} for source in settings.blend
+        ],
         "precision": f"fp8 {settings.fp8_recipe}" if precision == "fp8" else precision,
         "steps": settings.steps,
         "epochs": settings.epochs if settings.steps is None else None,
@@ -180,7 +184,9 @@ class Run:
         }
         wanted = replace(wanted, **kept)
         base = model.fingerprint(model.tensors())
-        provenance = run_provenance(wanted, model=base, dataset=dataset.fingerprint, arm=arm)
+        provenance = run_provenance(
+            wanted, model=base, dataset=dataset.fingerprint, arm=arm, base=model.folder
+        )
         return self.difference(provenance, wanted, model) is None
 
     def difference(

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from cite_megatron.dataset.earlier import note_run
 from cite_megatron.durable import atomic_file
 from cite_megatron.errors import DamagedError, InputError, SettingsError
 from cite_megatron.model.mapping import HEAD, tensor_shapes
@@ -140,6 +141,7 @@ class RunWriter:
         # A failure before this leaves a finished run finished.
         (self.path / MANIFEST).unlink(missing_ok=True)
         write_sealed(start, "run", self._outline | details)
+        note_run(inputs.dataset, self.path)
         with atomic_file(self.path / CONFIG) as partial:
             partial.write_text(yaml.safe_dump(to_dict(inputs.config), sort_keys=False), encoding="utf-8")
 
@@ -158,6 +160,7 @@ class RunWriter:
             model=self._inputs.model.fingerprint(self._tensors),
             dataset=self._inputs.dataset.fingerprint,
             arm=self._config.arm,
+            base=self._inputs.model.folder,
         )
 
     def _reading(self) -> Reading:

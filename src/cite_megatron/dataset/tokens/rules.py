@@ -30,11 +30,11 @@ _CONTROLS = ("<s>", "</s>")
 
 def write_rules(source: Path, folder: Path) -> None:
     """Fills `folder` from a model's folder, or from a bare tokenizer.json or SentencePiece file."""
-    loaded = _load(source)
+    loaded = load_with_transformers(source)
     rules = json.loads(loaded.backend_tokenizer.to_str())
     vocabulary = loaded.backend_tokenizer.get_vocab()
     added = rules["added_tokens"]
-    specials = {t["content"]: t["id"] for t in added if t["special"] or t["content"] in _CONTROLS}
+    specials = {t["content"]: t["id"] for t in added if is_special(t)}
     ends = [loaded.eos_token] if loaded.eos_token in _TEXT_ENDS else [t for t in _TEXT_ENDS if t in specials]
     end = ends[0] if ends else loaded.eos_token
     if end is None:
@@ -66,7 +66,11 @@ def write_rules(source: Path, folder: Path) -> None:
     _write(folder / FACTS, facts)
 
 
-def _load(source: Path) -> Any:
+def is_special(added_token: dict[str, Any]) -> bool:
+    return added_token["special"] or added_token["content"] in _CONTROLS
+
+
+def load_with_transformers(source: Path) -> Any:
     import transformers
 
     verbosity = transformers.logging.get_verbosity()
