@@ -10,6 +10,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from cite_megatron.cli.app import main
+from cite_megatron.errors import CiteMegatronError
 from cite_megatron.model.batch import Row, pack
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.pretrained import Pretrained
@@ -143,3 +145,11 @@ def poisoned_in_step(config, step):
 
     with patch.object(Trainer, "step", poison_and_step):
         train_model(config)
+
+
+def error_line(arguments):
+    """Raises the line with which the command ends. Any other exception would have been a traceback."""
+    try:
+        main(arguments)
+    except SystemExit as end:
+        raise CiteMegatronError(end.code) from None

@@ -15,7 +15,8 @@ from cite_megatron.durable import atomic_file, naming, sync
 from cite_megatron.errors import InputError
 from cite_megatron.folders import cache_folder
 from cite_megatron.model.pretrained import WEIGHTS_INDEX, Pretrained, StoredTensor, read_tensor
-from cite_megatron.results import claim, own_files, remove_own
+from cite_megatron.reading import READING_FILE
+from cite_megatron.results import MANIFEST, claim, own_files, remove_own
 from cite_megatron.train.run import MODEL_FILES, START, Run
 from cite_megatron.train.tensor_files import write_safetensors
 
@@ -33,6 +34,8 @@ def keep_base(run: Path, model: Pretrained, tensors: dict[str, StoredTensor], ne
     keeps_weights = source == folder.resolve() or (needed and source.is_relative_to(cache_folder().resolve()))
     weights = {tensor.file.name for tensor in tensors.values()} if keeps_weights else set()
     weights |= {WEIGHTS_INDEX} if len(weights) > 1 else set()
+    # An exported adapter names this folder as its base, so it must tell what those weights have read.
+    weights |= {name for name in (MANIFEST, READING_FILE) if keeps_weights and (source / name).is_file()}
 
     copies = {name: folder / name for name in (*files, *weights)}
     for file in {run / name for name in own_files(run)} - {*copies.values()}:
