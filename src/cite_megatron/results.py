@@ -140,7 +140,11 @@ def locked(
     """
     lock_file = _lock_file(folder, kind)
     made, used_before = not folder.exists(), lock_file.exists() or (folder / MANIFEST).exists()
-    _refuse_another_folder(folder, kind, replace)
+    # A copy of an unfinished run may lack the hidden files, and is known by the record of its start.
+    if kind == "run" and not used_before and released and any(released(folder)):
+        used_before = True
+    else:
+        _refuse_another_folder(folder, kind, replace)
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(lock_file, timeout=0)
     try:

@@ -94,20 +94,31 @@ def test_an_export_that_cannot_be_made_again_is_not_replaced(cause, finished, tm
     assert contents(model) == before
 
 
-@pytest.mark.parametrize("value", [torch.nan, 1e38], ids=["not finite", "overflows in use"])
-@pytest.mark.parametrize(("step", "watched"), [(2, 0), (3, 0), (3, 2)])
-def test_a_broken_update_is_never_saved(value, step, watched, configure, tmp_path, monkeypatch):
+def break_update(monkeypatch, step, value, name=""):
     take_step, steps = loop.Trainer.step, iter(range(1, 9))
 
     def step_and_break(trainer, batch, stop):
         result = take_step(trainer, batch, stop)
         if next(steps) == step:
-            for _, weight in trainer.weights():
-                weight.fill_(value)
+            for block, weight in trainer.weights():
+                if name in block.tensor:
+                    weight.fill_(value)
             trainer.optimizer.publish()
         return result
 
     monkeypatch.setattr(loop.Trainer, "step", step_and_break)
+
+
+def test_a_checkpoint_whose_gradient_is_not_finite_is_not_called_good(configure, tmp_path, monkeypatch):
+    break_update(monkeypatch, 2, 1e38)  # every norm then gives zeros, and so the loss is finite
+    with pytest.raises(DivergedError, match="step 3: .* last good checkpoint: .*step-0*1;"):
+        train_model(configure(tmp_path / "run", steps=3, save_every=1))
+
+
+# 3e38 is finite, and overflows in use.
+@pytest.mark.parametrize(("value", "step", "watched"), [(torch.nan, 3, 0), (3e38, 2, 0), (3e38, 3, 2)])
+def test_a_broken_update_is_never_saved(value, step, watched, configure, tmp_path, monkeypatch):
+    break_update(monkeypatch, step, value, "model.norm.weight")
     config = configure(tmp_path / "run", steps=3, save_every=1, heldout_rows=watched, label_trials=0)
     with pytest.raises(DivergedError, match=f"step {step}: .* last good checkpoint: .*step-0*{step - 1};"):
         train_model(config)

@@ -149,7 +149,8 @@ class _Loop:
         self.tokens += batch.tokens
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
             what = f"the loss ({result.loss}) or the gradient norm ({result.grad_norm})"
-            raise diverged(self.step, what, self.saver.wait())
+            # Both came from the weights of the step before, so a checkpoint of that one is not good.
+            raise diverged(self.step, what, self.saver.last_before(self.step - 1))
         peak_flops = self.hardware.peak_flops
         record: dict[str, Any] = {
             "step": self.step,

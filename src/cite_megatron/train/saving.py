@@ -34,7 +34,7 @@ def checkpoint_bytes(parameters: int, moments: str | None) -> int:
 def diverged(step: int, what: str, last_good: Checkpoint | None) -> DivergedError:
     return DivergedError(
         f"step {step}: {what} is not finite; last good checkpoint: "
-        f"{last_good.folder if last_good else 'none yet'}; try a lower lr, or BF16 in place of FP8"
+        f"{last_good.folder if last_good else 'none'}; try a lower lr, or BF16 in place of FP8"
     )
 
 
@@ -80,6 +80,11 @@ class Saver:
             self._pending = None
             self._newest = pending.result()
         return self._newest
+
+    def last_before(self, step: int) -> Checkpoint | None:
+        self.wait()
+        steps = [kept for kept in self._checkpoints.steps() if kept < step]
+        return Checkpoint.open(self._checkpoints.folder(steps[-1])) if steps else None
 
     def close(self) -> None:
         """A save that has begun is finished even when training fails."""
