@@ -56,6 +56,7 @@ def make_fixtures(folder):
     # These name the machine that made them, and nothing needs them.
     for file in [*folder.rglob(".*.lock"), *folder.rglob(".inputs.json"), *folder.rglob(".runs")]:
         file.unlink()
+    (folder / "unfinished/.run.lock").touch()  # with no manifest, this tells what the folder is
 
 
 def _base_by_relative_path():

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.compatibility.make_fixtures import STORED
+from tests.evaluate.made_tasks import write_task_data
 from tests.study.studies import report_of, results, start_of, steps_done, steps_of
 
 RESCORED = {"scores/base", "scores/aware-seed0"}
@@ -68,9 +69,11 @@ def test_a_model_whose_checkpoints_are_gone_is_scored_from_its_export(study):
     assert steps_done(study, "study.yaml") == RESCORED
 
 
-def test_settings_that_keep_no_run_start_afresh_and_going_back_costs_nothing(study):
+def test_settings_that_keep_no_run_start_afresh_and_going_back_costs_nothing(study, tmp_path):
     [_, before] = results(study)
-    assert done(study, "train.weight_decay=0.5") == RESCORED | {"datasets/paper", "runs/aware-seed0"}
+    # Today's hold-out finds no linked pair among these 60 papers.
+    asked = f"eval={{tasks: mmlu_anatomy, task_data: {write_task_data(tmp_path / 'tasks')}, limit: 1}}"
+    assert done(study, asked, "train.weight_decay=0.5") == RESCORED | {"datasets/paper", "runs/aware-seed0"}
     [dataset] = json.loads((study / "manifest.json").read_text())["datasets"]
     assert json.loads((study / dataset / "manifest.json").read_text())["format_version"] > 1
     assert done(study) == RESCORED

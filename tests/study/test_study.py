@@ -75,11 +75,11 @@ def test_a_changed_default_trains_again(copy, study_file, monkeypatch):
 def test_a_custom_arm_may_train_otherwise_on_the_same_data(copy, study_file):
     done = steps_done(copy, study_file, "custom_arms.long.train.steps=6", "arms=[aware, long]")
     assert done == steps_of("long-seed0")
-    _, aware, long = (
+    *_, aware, long = (
         r["run"] and yaml.safe_load((copy / r["run"] / "config.yaml").read_text()) for r in results(copy)
     )
     assert (long["steps"], long["lr"], Path(long["data"]).name) == (6, 0.01, Path(aware["data"]).name)
-    assert "The arms differ in steps: aware 4, long 6." in (copy / "report/report.md").read_text()
+    assert "The arms differ in steps: unaware 4, aware 4, long 6." in (copy / "report/report.md").read_text()
 
 
 def test_an_unfinished_study_has_a_report_that_says_so(copy, study_file, monkeypatch, capsys):
@@ -252,7 +252,7 @@ def test_a_sweep_compares_each_arm_with_its_own_control(copy, study_file, capsys
     steps_done(copy, study_file, *sweep, "arms=[unaware, aware, unaware_hi, aware_hi]")
     report = report_of(copy)
     assert "aware_hi − unaware_hi" in report and "aware − unaware:" in report
-    assert "aware_hi − unaware:" not in report and "aware − unaware_hi" not in report
+    assert " aware_hi − unaware:" not in report and " aware − unaware_hi" not in report
     assert "The held-out loss of aware_hi ended far above its start" in report
     assert "loss of aware ended" not in report
     printed(capsys, "report", copy)

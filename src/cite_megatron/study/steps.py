@@ -133,7 +133,11 @@ class Steps:
             return max(found, key=lambda job: (job.folder / MANIFEST).exists())
         settings, weights = replace(recipe.settings[0], seed=seed), models[0].fingerprint(models[0].tensors())
         key = run_provenance(
-            settings, model=weights, dataset=recipe.dataset.fingerprint, arm=recipe.files
+            settings,
+            model=weights,
+            dataset=recipe.dataset.fingerprint,
+            arm=recipe.files,
+            base=models[0].folder,
         ).key
         return _Job(self._folders.vacant("runs", slot.label, key, has_begun), starts[0], settings)
 
