@@ -5,8 +5,7 @@ import shutil
 from pathlib import Path
 
 from build_timing import build, only_write
-
-from cite_megatron.corpus.synthetic import write_synthetic_corpus
+from synthetic_bulk import write_synthetic_corpus
 
 
 def main() -> None:

@@ -17,8 +17,8 @@ from build_timing import Timing, build, only_write, run, total_tokens
 
 from cite_megatron.corpus.batches import PAPER_SCHEMA, Batch
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.merge import merge_parts
-from cite_megatron.corpus.parts import write_part
+from cite_megatron.corpus.merge.parts import write_part
+from cite_megatron.corpus.merge.write import merge_parts
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.results import locked, publish

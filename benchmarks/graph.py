@@ -21,15 +21,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import scipy.sparse
+from synthetic_bulk import write_synthetic_parts
 
 from cite_megatron.corpus.batches import ReadOptions
-from cite_megatron.corpus.graph import OFFSETS, TARGETS, write_graph
+from cite_megatron.corpus.files import OFFSETS, TARGETS
 from cite_megatron.corpus.inputs import InputFile
-from cite_megatron.corpus.merge import merge_parts
-from cite_megatron.corpus.parts import Part, write_part
+from cite_megatron.corpus.merge.parts import Part, write_part
+from cite_megatron.corpus.merge.write import merge_parts, write_graph
 from cite_megatron.corpus.readers.formats import read_file
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.corpus.synthetic_bulk import write_synthetic_parts
 from cite_megatron.results import staged
 from cite_megatron.workers import open_executor, worker_count
 

@@ -155,7 +155,7 @@ def main() -> None:
     if options.reader:
         return time_reader(options.reader, str(options.files[0]), [str(file) for file in options.files[1:]])
 
-    from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+    from cite_megatron.study.synthetic import write_synthetic_pubmed
 
     real = options.files or sorted(options.peers.glob("lib/*/site-packages/data/pubmed*.xml.gz"))
     if not real:

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+from synthetic_bulk import write_synthetic_corpus
 
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.corpus.synthetic import write_synthetic_corpus
 from cite_megatron.dataset.config import MatchConfig
 from cite_megatron.dataset.pairs.matching import Matcher
 from cite_megatron.workers import worker_count

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from cite_megatron.cli.app import main
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.results import staged, write_manifest
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_tokenizer
 
 pytestmark = pytest.mark.quick

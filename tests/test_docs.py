@@ -18,7 +18,7 @@ import yaml
 import cite_megatron as cm
 from cite_megatron import settings
 from cite_megatron.cli.app import app
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.evaluate.lm_eval_command import write_definitions
 from tests.evaluate.made_tasks import write_task_data
 from tests.train.tiny import write_tiny_model

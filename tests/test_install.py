@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_tokenizer
 
 REPOSITORY = Path(__file__).parent.parent

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_tokenizer
 
 PACKAGE = Path(__file__).parent.parent / "src" / "cite_megatron"

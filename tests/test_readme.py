@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_model
 
 REPOSITORY = Path(__file__).parent.parent

@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.errors import DamagedError, InputError, InUseError, NewerFormatError
 from cite_megatron.ownership import LEDGER
 from cite_megatron.results import (
@@ -28,6 +27,7 @@ from cite_megatron.results import (
     write_manifest,
     write_sealed,
 )
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_tokenizer
 
 OLD = {"a.bin": "old", "only-old.bin": "old", "parts/1": "old", "turns": "a file"}

@@ -13,9 +13,9 @@ from unittest import mock
 import yaml
 
 import cite_megatron as cm
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.model.pretrained import Pretrained
 from cite_megatron.stopping import STOP_FILE_VARIABLE
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_model
 
 STORED = Path(__file__).parent / "stored"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cite_megatron.corpus.batches import ReadOptions
 from cite_megatron.corpus.inputs import InputFile
-from cite_megatron.corpus.parts import write_part
+from cite_megatron.corpus.merge.parts import write_part
 from cite_megatron.corpus.readers.formats import read_file
 from cite_megatron.errors import CiteMegatronError
 from tests.corpus.made_files import article, as_bytes, deletion, full_text, pubmed, tar, write, xref

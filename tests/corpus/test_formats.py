@@ -15,7 +15,6 @@ from backports import zstd
 
 from cite_megatron import tables
 from cite_megatron.corpus import batches
-from cite_megatron.corpus.readers import json_objects
 from tests.corpus.made_files import article, as_bytes, gzipped, lines, pubmed, tar
 from tests.corpus.stored import pairs
 
@@ -99,7 +98,7 @@ def test_papers(read, form):
 
 
 def test_papers_across_blocks_and_batches(read, monkeypatch):
-    monkeypatch.setattr(json_objects, "_BLOCK_CHARACTERS", 7)
+    monkeypatch.setattr(tables.json_values, "_BLOCK_CHARACTERS", 7)
     monkeypatch.setattr(batches, "_BATCH_RECORDS", 2)
     for form in ("json lines", "json array", "csv", "parquet"):
         assert read(PAPER_FILES[form]).edges == EDGES
@@ -131,7 +130,7 @@ def test_a_headed_table_of_edges_needs_no_flag(read):
 
 
 def test_a_long_table_of_edges_that_turns_untidy(read, refusal, monkeypatch):
-    monkeypatch.setattr(tables, "_BLOCK_CHARACTERS", 100)
+    monkeypatch.setattr(tables.delimited, "_BLOCK_CHARACTERS", 100)
     tidy = "citing,cited\r\n" + "13,11\r\n" * 300
     corpus = read(NUMBERED, citations=[tidy + ' "14", 13\r\n' + "14,12\r\n" * 50])
     assert corpus.edges == pairs("12>11 13>11 14>13 14>12")
@@ -143,7 +142,7 @@ def test_openalex(read):
     def work(number, words, cites=(), **others):
         return {
             "id": f"https://openalex.org/W{number}",
-            "doi": "https://doi.org/10.1/x",
+            "doi": f"https://doi.org/10.1/x{number}",
             "abstract_inverted_index": words,
             "referenced_works": [f"https://openalex.org/W{each}" for each in cites],
             "mesh": [{"descriptor_name": "Mice", "qualifier_name": name} for name in ("blood", None)],

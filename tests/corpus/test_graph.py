@@ -6,8 +6,9 @@ import pytest
 import scipy.sparse
 
 from cite_megatron._native.graph import ABSENT, IdIndex
-from cite_megatron.corpus.graph import OFFSETS, TARGETS, write_graph
+from cite_megatron.corpus.files import OFFSETS, TARGETS
 from cite_megatron.corpus.ids import id_keys
+from cite_megatron.corpus.merge.write import write_graph
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import random
 import pyarrow.parquet as pq
 import pytest
 
-from cite_megatron.corpus import aliases, batches, files, shards
+from cite_megatron.corpus import batches, files
 from cite_megatron.corpus.ingest import ingest
+from cite_megatron.corpus.merge import aliases, shards
 from cite_megatron.corpus.show import show_paper
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.pairs.exclusions import find_excluded
@@ -64,7 +65,7 @@ def test_exclusions_use_any_id(tmp_path):
     ingest(write(tmp_path / "works.jsonl", lines(works)), tmp_path / "corpus")
     lists = {"qa.json": '{"901": {}, "4": {}}', "table.csv": "pmid,doi,pmcid\n902,10.1/B,\n,,7\n"}
     names = tuple(str(write(tmp_path / name, content)) for name, content in lists.items())
-    nodes, account = find_excluded(Corpus.open(tmp_path / "corpus"), names)
+    nodes, account = find_excluded(Corpus.open(tmp_path / "corpus"), names, keep_pubmedqa=True)
     assert (nodes.tolist(), [file["papers"] for file in account["files"]]) == ([0, 1, 2], [1, 2])
 
 
@@ -97,7 +98,7 @@ def test_a_tables_own_numbers_are_not_its_pmids(read, refusal):
     table = "id,pmid,abstract,references\n1,2,First.,\n2,77,Second.,1\n3,,Third.,2\n"
     corpus = read(table, citations=["77,3\n"])
     assert (len(corpus.papers), corpus.edges) == (3, pairs("2>1 3>2 2>3"))
-    assert "the id 1 is a table's own number" in refusal(table, pubmed(ONE))
+    assert "1 is also the PMID" in refusal(table, pubmed(ONE))
 
 
 def test_a_reference_with_only_a_doi_gives_one_passage(read):

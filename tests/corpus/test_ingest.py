@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from cite_megatron.corpus import shards
 from cite_megatron.corpus.ingest import ingest
+from cite_megatron.corpus.merge import shards
 from cite_megatron.errors import CiteMegatronError
 from tests.corpus.made_files import article, deletion, gzipped, pubmed, retracted, write
 from tests.corpus.stored import Stored, contents, pairs

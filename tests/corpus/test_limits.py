@@ -5,7 +5,7 @@ import resource
 
 import pyarrow as pa
 
-from cite_megatron.corpus import streams
+from cite_megatron.tables import streams
 from tests.corpus import fuzzing
 from tests.corpus.made_files import article, full_text, gzipped, pubmed, tar, write
 from tests.corpus.test_formats import parquet, zipped

@@ -8,13 +8,14 @@ import numpy as np
 import pandas
 import pytest
 
-from cite_megatron.corpus import shards
+from benchmarks.synthetic_bulk import write_synthetic_corpus
 from cite_megatron.corpus.batches import PAPER_SCHEMA
 from cite_megatron.corpus.ingest import ingest
+from cite_megatron.corpus.merge import shards
 from cite_megatron.corpus.show import show_corpus, show_paper
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.corpus.synthetic import write_synthetic_corpus, write_synthetic_pubmed
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.corpus import lxml_reading
 from tests.corpus.made_files import article, full_text, pubmed, write, xref
 from tests.corpus.stored import Stored, contents

@@ -15,8 +15,8 @@ import pytest
 from cite_megatron import workers as executor
 from cite_megatron.corpus import ingest as ingest_module
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from cite_megatron.workers import open_executor, run_tasks
 from tests.conftest import REPOSITORY
 from tests.corpus.made_files import article, deletion, pubmed, retracted, write

@@ -9,10 +9,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import roc_auc_score
 
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.dataset.template import Template
 from cite_megatron.dataset.verify import verify_dataset
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.dataset import made, oracles
 
 ARMS = ["aware", "unaware", "unlabelled", "topical"]

@@ -8,9 +8,9 @@ from scipy.sparse import csr_array, triu
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.synthetic_bulk import write_synthetic_corpus
 from cite_megatron.corpus.ingest import ingest
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.corpus.synthetic import write_synthetic_corpus
 from cite_megatron.dataset.config import MatchConfig
 from cite_megatron.dataset.pairs.matching import Matcher
 from cite_megatron.errors import CiteMegatronError

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.dataset.template import Template
 from cite_megatron.dataset.tokens.composer import Composer
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.tokenizer import load_tokenizer, tokenizer_fingerprint
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.dataset import made, oracles
 
 

@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def papers(tmp_path_factory):
-    from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+    from cite_megatron.study.synthetic import write_synthetic_pubmed
 
     return write_synthetic_pubmed(tmp_path_factory.mktemp("pubmed"), 1500, words=20)
 

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from cite_megatron import StudyConfig, load_config, run_study
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_model
 
 

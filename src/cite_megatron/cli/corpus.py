@@ -49,9 +49,15 @@ def ingest(
         typer.Option(
             metavar="FIELD=NAME",
             help="The column that holds a field, such as id, abstract, title, year, references, citing or "
-            "cited. May be repeated.",
+            "cited; ignore=NAME hides a column. May be repeated.",
         ),
     ] = None,
+    id_prefix: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="Put this before a table's own numbers, so that they are no PMIDs."
+        ),
+    ] = "",
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out and list a bad record, which is otherwise an error.")
     ] = False,
@@ -65,8 +71,9 @@ def ingest(
 ) -> None:
     """Read papers and citations into a corpus, or add them to one.
 
-    Reads PubMed, PubMed Central, OpenAlex, Semantic Scholar, Crossref, iCite and OpenCitations, and any table
-    in JSON, CSV, TSV or Parquet, plain or compressed.
+    Reads PubMed, PubMed Central, OpenAlex, Semantic Scholar, Crossref, iCite and OpenCitations; the exports
+    of Europe PMC, Lens, Web of Science, Scopus and Dimensions; RIS and BibTeX; and any table in JSON, CSV,
+    TSV or Parquet, plain or compressed.
     """
     from cite_megatron.corpus.ingest import ingest
     from cite_megatron.corpus.show import summary_text
@@ -76,6 +83,7 @@ def ingest(
         output,
         citations=citations or (),
         columns=_columns(column or []),
+        id_prefix=id_prefix,
         skip_bad=skip_bad,
         replace=replace,
         keep_retracted=keep_retracted,

@@ -1,5 +1,6 @@
 """What every reader yields: batches of records, edges or deletions, with an account of what it left out."""
 
+import enum
 import itertools
 import re
 from collections import Counter
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cite_megatron.corpus.ids import ID_KINDS, Keys, clean_ids, id_keys
+from cite_megatron.corpus.ids import ID_KINDS, KIND_NAMES, Keys, clean_ids, id_keys
 from cite_megatron.errors import InputError
 
 PAPER_SCHEMA = pa.schema(
@@ -28,7 +29,7 @@ PAPER_SCHEMA = pa.schema(
 # What `--column FIELD=NAME` may name.
 COLUMN_FIELDS = (
     *("id", "abstract", "title", "year", "references", "citing", "cited", "cited_by"),
-    *("languages", "publication_types", "mesh", "retracted", *ID_KINDS),
+    *("languages", "publication_types", "mesh", "retracted", *ID_KINDS, "ignore"),
 )
 
 # One id, or several ids of one paper. The first that names a paper of the corpus counts.
@@ -36,11 +37,33 @@ Reference = str | Sequence[str]
 # The ids of an edge's two ends. A few of each batch are kept as text, to serve as examples in warnings.
 SampleEdge = list[list[str]]
 SAMPLE_EDGES = 16
+ONLY_ADDS = 255  # see `RecordBuilder.add`
 SKIP_ADVICE = " (--skip-bad leaves such records out)"
 
+_RETRACTED_TYPES = ("retracted publication", "retracted")
 _BATCH_RECORDS = 1 << 15
 _BATCH_CHARACTERS = 48 << 20
 _BATCH_EDGES = 1 << 20
+
+
+class Source(enum.IntEnum):
+    """Who wrote a record, the most trusted first. Parts store these numbers."""
+
+    PUBMED = 0
+    MEDLINE = 1  # PubMed's export, which lists no references and so must not replace its XML
+    EUROPE_PMC = 2
+    OPENALEX = 3
+    SEMANTIC_SCHOLAR = 4
+    CROSSREF = 5
+    LENS = 6
+    WEB_OF_SCIENCE = 7
+    SCOPUS = 8
+    DIMENSIONS = 9
+    TABLE = 20
+    BIBLIOGRAPHY = 21  # RIS and BibTeX
+    PMC = 25
+    S2ORC = 26
+    LINKS = 31  # only says which ids belong together, as iCite does
 
 
 @dataclass(frozen=True)
@@ -48,6 +71,7 @@ class ReadOptions:
     edges_only: bool = False  # the file was given to --citations
     columns: Mapping[str, str] = field(default_factory=dict)  # the name of a column, by COLUMN_FIELDS
     skip_bad: bool = False
+    id_prefix: str = ""  # for the bare numbers of a table that does not call them PMIDs
 
 
 @dataclass
@@ -57,9 +81,9 @@ class Batch:
     - `references`: a list of references for each record;
     - `version`: the publisher's version of the record, or 0;
     - `retracted`, and `deletion` for a row that only says that the earlier records of its id are deleted;
-    - `partial`, if any record only adds to the others of its id, and replaces none;
-    - any of ID_KINDS: the record's other ids, as written. A bare number under `id` is taken for a PMID unless
-      `pmid` is there and not null.
+    - `source` and `lacks` (see `RecordBuilder.add`), unless the records are PubMed's;
+    - any of KIND_NAMES: the record's other ids, as written. A bare number under `id` is a PMID if PubMed
+      gives it, or if it stands under `pmid` too.
 
     `edges` has the references `citing` and `cited`. `passages` comes with full texts only, and has `record`
     (a row of `records`), the reference `cited`, and `text`. A column of references holds keys, or lists of
@@ -76,6 +100,7 @@ class Batch:
     reference_examples: dict[str, str] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # the place and fault of each bad record
     sample_edges: list[SampleEdge] = field(default_factory=list)
+    id_column: str = ""  # for messages
 
 
 def plain_text(text: str) -> str:
@@ -165,7 +190,7 @@ class RecordBuilder:
         self.dropped_records = self._batch.dropped_records
         self.dropped_references = self._batch.dropped_references
         self._rows: list[tuple[Any, ...]] = []
-        self._flags: list[tuple[bool, bool, int]] = []
+        self._flags: list[tuple[bool, int, int]] = []
         self._ids: list[Mapping[str, str]] = []
         self._references: list[Reference] = []
         self._reference_counts: list[int] = []
@@ -176,6 +201,7 @@ class RecordBuilder:
 
     def add(
         self,
+        source: Source,
         id: str,
         text: str,
         *,
@@ -187,14 +213,13 @@ class RecordBuilder:
         mesh: Sequence[str] = (),
         references: Sequence[Reference] = (),
         retracted: bool = False,
-        partial: bool = False,
-        version: int = 0,
+        lacks: int = 0,
         passages: Iterable[tuple[Reference, str]] = (),
     ) -> None:
-        """`ids` are the record's other ids, by ID_KINDS. `passages` are (what is cited, the sentence).
+        """`ids` are the record's other ids, by KIND_NAMES. `passages` are (what is cited, the sentence).
 
-        A `partial` record replaces no other of its id. It adds its ids, references and retraction to the
-        paper, and whatever fields the paper lacks.
+        A partial record has a bit in `lacks` for each field that was not asked for. It replaces only a
+        record that lacks the same, or with ONLY_ADDS none, and fills the fields that its paper has empty.
         """
         if not id:
             self.drop("no_id", repr((title or text)[:60]))
@@ -204,7 +229,8 @@ class RecordBuilder:
             self._passages.append((len(self._rows), cited, passage))
             self._characters += len(passage)
         self._rows.append((id, plain_text(text), plain_text(title), year, languages, publication_types, mesh))
-        self._flags.append((retracted or "Retracted Publication" in publication_types, partial, version))
+        retracted = retracted or any(kind.lower() in _RETRACTED_TYPES for kind in publication_types)
+        self._flags.append((retracted, lacks, source))
         self._ids.append(ids or {})
         self._references += references
         self._reference_counts.append(len(references))
@@ -270,16 +296,17 @@ class RecordBuilder:
         absent = int((named & ~usable[owners]).sum())
         batch.dropped_references.update(no_id=nameless - bad, bad=bad, citing_absent=absent)
 
-        retracted, partial, versions = zip(*self._flags, strict=True)
-        kinds = sorted(set(itertools.chain.from_iterable(self._ids)), key=ID_KINDS.index)
+        retracted, lacks, sources = zip(*self._flags, strict=True)
+        kinds = sorted(set(itertools.chain.from_iterable(self._ids)), key=KIND_NAMES.index)
         batch.records = pa.table(
             {
                 **dict(zip(table.column_names, table.columns, strict=True)),
                 "references": _lists(np.bincount(owners[named], minlength=len(table)), keys.filter(named)),
-                "version": np.minimum(versions, 0xFFFF).astype(np.uint16),
+                "source": np.array(sources, np.uint8),
+                "version": np.zeros(len(table), np.uint16),
                 "retracted": retracted,
                 "deletion": np.zeros(len(table), bool),
-                "partial": partial,
+                "lacks": np.array(lacks, np.uint8),
                 **{kind: pa.array([each.get(kind) for each in self._ids], pa.string()) for kind in kinds},
             }
         ).filter(usable)

@@ -12,6 +12,8 @@ from cite_megatron.corpus.text_index import INDEXED, with_text_index
 from cite_megatron.durable import naming
 from cite_megatron.errors import DamagedError
 
+OFFSETS, TARGETS, KEYS = "graph/offsets.i64", "graph/targets.u32", "graph/keys.u64"
+
 _GATHERED_BYTES = 64 << 20
 _ROW_GROUP_PAPERS = 256  # a few papers can be fetched without inflating a whole shard
 

@@ -29,7 +29,7 @@ _KINDS = {
 ID_KINDS = tuple(_KINDS)
 # Stored parts give a kind as its place here.
 KIND_NAMES = (*ID_KINDS, "other")
-OTHER_KIND = len(ID_KINDS)
+PMID_KIND, DOI_KIND, OTHER_KIND = map(KIND_NAMES.index, ("pmid", "doi", "other"))
 
 _LETTER_SHIFT = 57  # a key holds a capital letter above this bit, or a hash if it has the top bit
 
@@ -42,13 +42,17 @@ _SPELLINGS = [
     (rf"(?i)^(?:openalex\s*:\s*|{_WEB}(?:api\.)?openalex\.org/(?:works/)?)?w(\d+)/?$", r"W\1"),
     (rf"(?i)^(?:{_WEB}api\.semanticscholar\.org/)?corpus_?id\s*:\s*(\d+)$", r"CorpusId:\1"),
     (rf"(?i)^{_WEB}semanticscholar\.org/paper/(?:[^/]+/)?([0-9a-f]{{40}})/?$", r"\1"),
-    (rf"(?i)^(?:doi\s*:\s*|doi\s+)?(?:{_WEB}(?:dx\.)?doi\.org/)?(10\.)", r"\1"),
+    (r"(?i)^(\S*doi\.org/10\.[^?#]+)[?#].+", r"\1"),
+    (rf"(?i)^[(\[<]*(?:doi\s*:\s*|doi\s+)?(?:{_WEB}(?:dx\.)?doi\.org/)?(10\.)", r"\1"),
     (r"^(\d+)\.0$", r"\1"),  # pandas writes whole numbers so in a column that has gaps
 ]  # fmt: skip
 _DOI = r"^10\.\d[\d.]*/"
 _ESCAPED_ADDRESS = r"(?i)doi\.org/10\..*%[0-9a-f]{2}"
 # Most ids are spelled so already, and are spared the passes above.
-_CLEAN = r"^(?:(?:W|PMC|CorpusId:)?\d*|10\.\d+/[!-~]+|[0-9a-f]{40})$"
+_DOI_SUFFIX = "[!-%'->@-~]*[0-9A-Za-z]"  # with no query, and no punctuation after it
+_CLEAN = rf"^(?:(?:W|PMC|CorpusId:)?\d*|10\.\d+/{_DOI_SUFFIX}|[0-9a-f]{{40}})$"
+_AFTER_DOI = "./,;:'\"’”"
+_OPENING = {")": "(", "]": "[", "}": "{", ">": "<"}
 
 # As a spreadsheet shows long numbers: 1.23457E+07, or 12,345,678.
 _SPOILT = re.compile(r"^(\d([.,]\d+)?[Ee]\+\d+|\d{1,3}([,'’ ]\d{3})+|\d{1,3}(\.\d{3}){2,})$")
@@ -89,7 +93,19 @@ def _respelled(ids: pa.Array, spoilt: list[str] | None) -> pa.Array:
         ids = pc.replace_with_mask(ids, escaped, pa.array(addresses, pa.string()))
     for pattern, replacement in _SPELLINGS:
         ids = pc.replace_substring_regex(ids, pattern, replacement)
-    return ids
+    dois = pc.and_(pc.match_substring_regex(ids, _DOI), pc.match_substring_regex(ids, r"[?&]|[^\w]$"))
+    return pc.replace_with_mask(
+        ids, dois, pa.array(map(_bare_doi, ids.filter(dois).to_pylist()), pa.string())
+    )
+
+
+def _bare_doi(doi: str) -> str:
+    """Without what a sentence or an address puts after it. A DOI may itself hold brackets, in pairs."""
+    doi = re.split(r"[?&][\w-]+=", doi, maxsplit=1)[0].rstrip(_AFTER_DOI)
+    for _ in _OPENING:
+        if doi[-1] in _OPENING and doi.count(doi[-1]) > doi.count(_OPENING[doi[-1]]):
+            doi = doi[:-1].rstrip(_AFTER_DOI)
+    return doi
 
 
 def is_spoilt(id: str) -> bool:
@@ -104,9 +120,12 @@ def spelled_as(kind: str, id: str) -> str:
 
 def ids_of_kind(kind: str, ids: pa.Array) -> pa.Array:
     """Cleans a column of ids that are said to be of `kind`. Those that cannot be become empty."""
+    if kind == "other":  # a number could be taken for a PMID
+        ids = clean_ids(ids, spoilt=[])
+        return pc.if_else(kinds_of(id_keys(ids), ids) == OTHER_KIND, ids, "")
     prefix, rest = _KINDS[kind]
     ids = pc.fill_null(pc.ascii_lower(ids) if kind == "doi" else ids, "")
-    unclean = pc.invert(pc.match_substring_regex(ids, f"^{prefix}{rest.replace('.+', '[!-~]+')}$"))
+    unclean = pc.invert(pc.match_substring_regex(ids, f"^{prefix}{rest.replace('.+', _DOI_SUFFIX)}$"))
     if not unclean.true_count:
         return ids
     others = clean_ids(ids.filter(unclean), spoilt=[])
@@ -123,11 +142,15 @@ def is_hashed(keys: Keys) -> NDArray[np.bool_]:
     return keys >= 1 << 63
 
 
+def is_number(keys: Keys) -> NDArray[np.bool_]:
+    return keys < 1 << _LETTER_SHIFT
+
+
 def kinds_of(keys: Keys, ids: pa.Array | None = None) -> NDArray[np.uint8]:
     """Each id's place in KIND_NAMES, by its form. The keys alone tell only PMIDs and OpenAlex's ids."""
     letters = keys >> _LETTER_SHIFT
     kinds = np.full(len(keys), OTHER_KIND, np.uint8)
-    kinds[letters == 0] = ID_KINDS.index("pmid")
+    kinds[letters == 0] = PMID_KIND
     kinds[letters == ord("W") - ord("@")] = ID_KINDS.index("openalex")
     if ids is not None and is_hashed(keys).any():
         for number, kind in enumerate(ID_KINDS):

@@ -1,7 +1,7 @@
 """Reads input files into a corpus, or adds them to one.
 
-Each file is read once, by any worker, into a part (parts.py). The parts are then merged in file order
-(merge.py), so the corpus does not depend on which worker finished first, nor on how many runs it took.
+Each file is read once, by any worker, into a part (merge/parts.py). The parts are then merged in file order,
+so the corpus does not depend on which worker finished first, nor on how many runs it took.
 """
 
 import dataclasses
@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from cite_megatron.corpus.inputs import in_pubmed_order, warn_of_gaps
-from cite_megatron.corpus.merge import merge_parts
+from cite_megatron.corpus.merge.parts import PARTS, Part, load_part, remove_parts, write_part
+from cite_megatron.corpus.merge.write import merge_parts
 from cite_megatron.corpus.origin import (
     Input,
     Paths,
@@ -23,7 +24,6 @@ from cite_megatron.corpus.origin import (
     stored_inputs,
     with_stamps,
 )
-from cite_megatron.corpus.parts import PARTS, Part, load_part, remove_parts, write_part
 from cite_megatron.corpus.readers.formats import read_file
 from cite_megatron.corpus.store import checked_manifest
 from cite_megatron.errors import InputError, SettingsError
@@ -44,6 +44,7 @@ def ingest(
     *,
     citations: Paths = (),
     columns: Mapping[str, str] | None = None,
+    id_prefix: str = "",
     skip_bad: bool = False,
     replace: bool = False,
     keep_retracted: bool = False,
@@ -53,12 +54,13 @@ def ingest(
     """Reads `inputs` (files, folders or globs) into the corpus at `output`, and returns its summary.
 
     `citations` are tables of further edges. `columns` names the tables' columns by field, as in
-    `{"id": "patent_id"}`. With `skip_bad`, a bad record is left out and listed, and is no error.
+    `{"id": "patent_id"}`, and `id_prefix` is put before the numbers that tables give their own papers.
+    With `skip_bad`, a bad record is left out and listed, and is no error.
     If `output` is a corpus already, the files are added to it, unless `replace`, which leaves only these
     files in it. Either way, a file is parsed again only if it or its reader has changed.
     """
     folder = Path(output).expanduser().absolute()
-    given = given_inputs(inputs, citations, folder, columns, skip_bad, keep_retracted)
+    given = given_inputs(inputs, citations, folder, columns, skip_bad, keep_retracted, id_prefix)
     return ingest_inputs(given, folder, checked("replace", replace, bool), workers, scheduler)
 
 
@@ -75,7 +77,7 @@ def ingest_inputs(
         warn_of_gaps(each.name for each in wanted)
         processes = 1 if workers is None and _is_small(wanted) else min(threads, len(wanted))
         with open_executor(processes, scheduler) as executor:
-            read, parts = _read_inputs(wanted, folder, executor)
+            read, parts = _read_inputs(wanted, {each.content for each in earlier}, folder, executor)
             with publish(folder) as partial:
                 origin = {"keep_retracted": given[0].keep_retracted, "inputs": record_inputs(partial, read)}
                 summary = merge_parts(parts, partial, origin, executor, threads)
@@ -116,8 +118,10 @@ def _is_small(inputs: Sequence[Input]) -> bool:
     )
 
 
-def _read_inputs(wanted: Sequence[Input], folder: Path, executor: Executor) -> tuple[list[Input], list[Part]]:
-    """The distinct inputs, and the part of each."""
+def _read_inputs(
+    wanted: Sequence[Input], earlier: set[str | None], folder: Path, executor: Executor
+) -> tuple[list[Input], list[Part]]:
+    """The distinct inputs, and the part of each. `earlier` are the contents that the corpus holds."""
     with scratch(folder, folder / _READING):
         results = run_tasks(executor, _read_input, [(each, folder) for each in wanted], "reading files")
     parts = {each.part: result for each, result in results if isinstance(result, Part)}
@@ -137,7 +141,12 @@ def _read_inputs(wanted: Sequence[Input], folder: Path, executor: Executor) -> t
             counted(len(outdated), "earlier file"),
             outdated[0],
         )
-    return read, [dataclasses.replace(parts[each.part], path=each.place, label=each.label) for each in read]
+    return read, [
+        dataclasses.replace(
+            parts[each.part], path=each.place, label=each.label, is_earlier=each.content in earlier
+        )
+        for each in read
+    ]
 
 
 def _read_input(source: Input, corpus: Path) -> tuple[Input, Part | InputError]:

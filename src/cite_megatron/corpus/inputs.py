@@ -11,20 +11,13 @@ from typing import TypeVar
 
 from cite_megatron.checksums import checksum, fingerprint
 from cite_megatron.corpus import article_folders
-from cite_megatron.corpus.readers import SUFFIXES
 from cite_megatron.errors import DamagedError, InputError, NewerFormatError
 from cite_megatron.progress import log
 from cite_megatron.results import FORMAT_VERSIONS, MANIFEST, read_manifest
+from cite_megatron.tables.streams import COMPANION, SUFFIXES, is_data_name
 
 Item = TypeVar("Item")
 
-_SUFFIXES = (*SUFFIXES, "zip", "tar", "tgz", "gz", "bz2", "xz", "zst")
-_INPUT = re.compile(rf".*\.({'|'.join(_SUFFIXES)})", re.IGNORECASE | re.DOTALL)
-# What PubMed, PubMed Central, OpenAlex and `download` keep beside their data.
-_COMPANION = re.compile(
-    r"(readme|licen[cs]e|release_notes)(\.\w+)?|manifest(\.json)?|.*\.md5|.*_stats\.html|.*\.filelist\.\w+",
-    re.IGNORECASE,
-)
 # Folders that hold no papers and no edges, by the folders of papers that their publisher ships beside them.
 _SHIPPED_BESIDE = {
     "works/updated_date=*": re.compile(
@@ -74,8 +67,8 @@ def find_inputs(inputs: Iterable[str | Path], output: Path) -> list[InputFile]:
         if not matches:
             raise InputError(f"{given}: no such file or folder; check the path")
         found = [file for match in matches for file in _inputs_at(match, output)]
-        if not found and not _is_passed_over(path):
-            raise InputError(f"{given}: holds no input files; their names end in {', '.join(_SUFFIXES)}")
+        if not found and not (COMPANION.fullmatch(path.name) or article_folders.is_supplement(path)):
+            raise InputError(f"{given}: holds no input files; their names end in {', '.join(SUFFIXES)}")
         files += found
     # The shell hands over a folder's articles one by one, so they are grouped only now.
     members: dict[Path, list[str]] = {}
@@ -89,13 +82,7 @@ def find_inputs(inputs: Iterable[str | Path], output: Path) -> list[InputFile]:
 
 
 def is_input_name(path: PurePath) -> bool:
-    """Whether a file that was found in a folder or an archive, rather than named, should be read."""
-    hidden = path.name.startswith((".", "~$"))
-    return bool(_INPUT.fullmatch(path.name)) and not hidden and not _is_passed_over(path)
-
-
-def _is_passed_over(path: PurePath) -> bool:
-    return bool(_COMPANION.fullmatch(path.name)) or article_folders.is_supplement(path)
+    return is_data_name(path) and not article_folders.is_supplement(path)
 
 
 def _inputs_at(path: Path, output: Path, above: tuple[Path, ...] = ()) -> Iterator[InputFile]:
@@ -109,7 +96,7 @@ def _inputs_at(path: Path, output: Path, above: tuple[Path, ...] = ()) -> Iterat
     elif article_folders.is_member(named.name):
         yield InputFile(named.parent, (named.name,))
     elif path.is_file():
-        if not _COMPANION.fullmatch(path.name):
+        if not COMPANION.fullmatch(path.name):
             yield InputFile(path)
     elif path.resolve() not in (*above, output.resolve()) and not is_result(path):
         yield from _inputs_in(path, output, (*above, path.resolve()))
@@ -126,7 +113,7 @@ def _inputs_in(folder: Path, output: Path, above: tuple[Path, ...]) -> Iterator[
             log.info("%s: passing over this folder, which holds no papers", entry)
         elif entry.is_dir() or is_input_name(PurePath(entry.name)):
             yield from _inputs_at(entry, output, above)
-        elif not _COMPANION.fullmatch(entry.name):
+        elif not COMPANION.fullmatch(entry.name):
             unknown.append(entry.name)
     if unknown:
         log.info("%s: passing over %d files of other kinds, such as %s", folder, len(unknown), unknown[0])
@@ -152,14 +139,14 @@ def is_result(folder: Path) -> bool:
         return True
 
 
+def name_order(name: str | PurePath) -> tuple[list[str | int], str]:
+    """Sorts by name, with `2` before `10`."""
+    pieces = re.split(r"([0-9]+)", str(name))
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(name)
+
+
 def _in_order(paths: Iterable[Path]) -> list[Path]:
-    """By name, with `2` before `10`."""
-
-    def key(path: Path) -> tuple[list[str | int], str]:
-        pieces = re.split(r"([0-9]+)", str(path))
-        return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(path)
-
-    return sorted(paths, key=key)
+    return sorted(paths, key=name_order)
 
 
 def _pubmed_number(name: str) -> tuple[int, int] | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ Paths = str | Path | Iterable[str | Path]
 Columns = dict[Annotated[str, OneOf(COLUMN_FIELDS)], str]
 
 # Raise it whenever the same batches would give another part, or the same parts another corpus.
-INGEST_VERSION = 2
+INGEST_VERSION = 3
 # Where each input lay, with its size and time: true of one machine only, so not in the manifest.
 _PLACES = ".inputs.json"
 
@@ -46,6 +47,7 @@ class Input:
             settings={
                 "edges_only": self.options.edges_only,
                 "columns": dict(self.options.columns),
+                "id_prefix": self.options.id_prefix,
                 "keep_retracted": self.keep_retracted,
             },
             inputs={"file": self.checksum},
@@ -88,15 +90,21 @@ def given_inputs(
     columns: Mapping[str, str] | None = None,
     skip_bad: bool = False,
     keep_retracted: bool = False,
+    id_prefix: str = "",
 ) -> list[Input]:
     columns = dict(sorted(checked("columns", columns or {}, Columns).items()))
     if unnamed := [field for field, name in columns.items() if not name.strip()]:
         raise SettingsError(f"columns.{unnamed[0]} is empty; give the name of a column")
     skip_bad = checked("skip_bad", skip_bad, bool)
     keep_retracted = checked("keep_retracted", keep_retracted, bool)
+    if not re.fullmatch(r"([A-Za-z][\w.:-]*)?", checked("id_prefix", id_prefix, str)):
+        raise SettingsError(
+            f"id_prefix is {id_prefix!r}; give a word that starts with a letter, such as mine-"
+        )
+    options = ReadOptions(False, columns, skip_bad, id_prefix)
     inputs = [
-        Input(file.name, ReadOptions(edges_only, columns, skip_bad), keep_retracted, is_given=True, file=file)
-        for edges_only, paths in ((False, papers), (True, citations))
+        Input(file.name, how, keep_retracted, is_given=True, file=file)
+        for how, paths in ((options, papers), (dataclasses.replace(options, edges_only=True), citations))
         for file in find_inputs([paths] if isinstance(paths, str | Path) else paths, output)
     ]
     if not inputs:
@@ -112,10 +120,11 @@ def stored_inputs(folder: Path, manifest: Mapping[str, Any]) -> list[Input]:
         }
     except (FileNotFoundError, ValueError, TypeError, AttributeError):
         places = {}  # the files are then recognised by their content
+    options = dataclasses.fields(ReadOptions)
     return [
         Input(
             entry["name"],
-            ReadOptions(entry["edges_only"], entry.get("columns", {}), entry.get("skip_bad", False)),
+            ReadOptions(**{each.name: entry[each.name] for each in options if each.name in entry}),
             manifest["keep_retracted"],
             **{key: entry[key] for key in ("checksum", "reader", "part") if key in entry},
             **places.get(entry["part"], {}),
@@ -152,16 +161,19 @@ def with_stamps(given: Sequence[Input], earlier: Sequence[Input]) -> list[Input]
 
 
 def added_to(earlier: Sequence[Input], given: Sequence[Input]) -> list[Input]:
-    """A file that is given again takes the place of its earlier self, and so does a group that has grown."""
+    """The given files apply in their order, and each other file stays behind those that came before it.
+
+    A file that is given again stands for its earlier self, and so does a group that has grown.
+    """
     holders = {place: at for at, each in enumerate(given) for place in _places(each)}
-    order: dict[int, Input] = {}
-    for at, each in enumerate(earlier):
-        now = [holders.get(place) for place in _places(each)]
-        if now and None not in now:
-            order |= {holder: given[holder] for holder in now if holder is not None}
+    turns, turn = list(enumerate(given)), -1
+    for each in earlier:
+        now = [holders.get(place, -1) for place in _places(each)]
+        if now and -1 not in now:
+            turn = max(turn, *now)
         else:
-            order[len(given) + at] = each
-    return list((order | dict(enumerate(given))).values())
+            turns.append((turn, each))
+    return [each for _, each in sorted(turns, key=lambda pair: pair[0])]
 
 
 def _places(each: Input) -> list[tuple[bool, Path, str]]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cite_megatron.corpus.batches import PAPER_SCHEMA
 from cite_megatron.corpus.ids import spelled_as
-from cite_megatron.corpus.losses import CAUSES
+from cite_megatron.corpus.merge.losses import CAUSES
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.errors import InputError
 from cite_megatron.progress import counted

@@ -16,8 +16,8 @@ from cite_megatron._native.graph import ABSENT, IdIndex
 from cite_megatron.checksums import checksum
 from cite_megatron.corpus import files
 from cite_megatron.corpus.batches import PAPER_SCHEMA
-from cite_megatron.corpus.graph import KEYS, OFFSETS, TARGETS
-from cite_megatron.corpus.ids import clean_ids, id_keys
+from cite_megatron.corpus.files import KEYS, OFFSETS, TARGETS
+from cite_megatron.corpus.ids import clean_ids, id_keys, is_of_kind
 from cite_megatron.corpus.text_index import copy_indexed
 from cite_megatron.results import read_sealed
 
@@ -93,7 +93,10 @@ class Corpus:
 
     def resolve(self, ids: Sequence[str] | pa.Array) -> Resolved:
         """Looks up ids of any kind and spelling. It passes over all the corpus's, so ask for many at once."""
-        keys = id_keys(clean_ids(ids))
+        written = ids if isinstance(ids, pa.Array) else pa.array(ids, pa.string())
+        written, clean = pc.ascii_lower(pc.fill_null(written, "")), clean_ids(written)
+        # Earlier releases kept the stop or slash at the end of a DOI, so a DOI is tried as written first.
+        keys = np.append(id_keys(pc.if_else(is_of_kind("doi", written), written, clean)), id_keys(clean))
         asked = IdIndex(keys)
         nodes, matched, papers = np.full(len(keys), -1, np.int64), np.zeros(len(keys), bool), []
         for stored, owners, links in self._claims():
@@ -103,7 +106,8 @@ class Corpus:
             linking = slice(None) if links is None else links[found]
             matched[places[found]] = True
             nodes[places[found][linking]] = papers[-1][linking]
-        first = asked.find(keys)
+        as_written, first = np.split(asked.find(keys), 2)
+        first = np.where(matched[as_written], as_written, first)
         return Resolved(nodes[first], matched[first], np.unique(np.concatenate(papers)))
 
     def find(self, ids: Sequence[str] | pa.Array) -> NDArray[np.int64]:
@@ -132,14 +136,6 @@ class Corpus:
             listed = listed[~np.isin(listed, nodes)]  # a paper that gives its PMID apart from its id
             claiming.append(nodes[asked.find(table["key"].to_numpy()) != ABSENT])
         return np.unique(np.concatenate([listed, *claiming]))
-
-    def ids_of_kind(self, kind: str) -> pa.Table:
-        """The `node` and `id` of the other ids of one kind."""
-        tables = [pa.schema({"node": pa.uint32(), "id": pa.string()}).empty_table()]
-        for file in self._id_files():
-            table = file.read(["node", "id", "kind"])
-            tables.append(table.filter(pc.equal(table["kind"], kind)).drop_columns("kind"))
-        return pa.concat_tables(tables)
 
     def id_keys(self, nodes: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
         """The keys of all the ids that these papers claim, and before them the node of each."""

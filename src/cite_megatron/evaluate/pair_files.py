@@ -13,11 +13,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cite_megatron.corpus.streams import Stream, open_streams
 from cite_megatron.errors import InputError
 from cite_megatron.evaluate.task_files import read_json_records
 from cite_megatron.results import atomic_file
-from cite_megatron.tables import Table, column_name, is_text
+from cite_megatron.tables.delimited import Table, column_name, is_text
+from cite_megatron.tables.streams import Stream, open_streams
 
 P_LINKED = "p_linked"
 _PAIR = ("first", "second")

@@ -22,7 +22,7 @@ from cite_megatron.evaluate.task_files import (
     read_text,
 )
 from cite_megatron.hub import hub_errors
-from cite_megatron.tables import Table
+from cite_megatron.tables.delimited import Table
 
 Doc = dict[str, Any]
 

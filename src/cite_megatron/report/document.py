@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Literal
 
-from cite_megatron.tables import spreadsheet_text
+from cite_megatron.tables.delimited import spreadsheet_text
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 from cite_megatron.corpus.inputs import is_result
 from cite_megatron.corpus.reuse import current_corpus, stored_corpus
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.corpus.synthetic import write_synthetic_pubmed
 from cite_megatron.dataset.build import build_dataset
 from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.dataset.earlier import is_built_from
@@ -24,6 +23,7 @@ from cite_megatron.results import FORMAT_VERSIONS, MANIFEST
 from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
 from cite_megatron.study.folders import StepFolders, is_earlier
 from cite_megatron.study.planted import WORLD, write_world
+from cite_megatron.study.synthetic import write_synthetic_pubmed
 
 
 class StudyData:

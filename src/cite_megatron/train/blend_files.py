@@ -58,7 +58,7 @@ def column_of(source: Blend, files: list[Path]) -> str:
 
 def documents(file: Path, column: str) -> Iterator[tuple[str, str | list[Any]]]:
     """Each text or conversation, with its place. Those that are null or blank are left out."""
-    from cite_megatron.tables import is_text
+    from cite_megatron.tables.delimited import is_text
 
     for place, record in _records(file, column):
         if column not in record:
@@ -79,7 +79,7 @@ def _records(file: Path, column: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _json_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    from cite_megatron.corpus.streams import open_streams
+    from cite_megatron.tables.streams import open_streams
 
     for stream in open_streams(file):
         for number, line in enumerate(iter(partial(stream.file.readline, _MAX_LINE_BYTES), b""), 1):

@@ -7,14 +7,13 @@ import numpy as np
 
 from cite_megatron.corpus.batches import Batch
 from cite_megatron.corpus.ids import OTHER_KIND, clean_ids, id_keys, kinds_of
-from cite_megatron.corpus.readers import edges
-from cite_megatron.corpus.readers.columns import Columns
-from cite_megatron.corpus.readers.layouts import find_layout, unknown_columns, warn_of_unused_names
-from cite_megatron.corpus.readers.reading import Layout, Reading
-from cite_megatron.corpus.readers.values import BadValue
-from cite_megatron.corpus.streams import Stream
+from cite_megatron.corpus.readers.cells import BadValue
+from cite_megatron.corpus.readers.reading import Columns, Layout, Reading
+from cite_megatron.corpus.readers.sources import edges
+from cite_megatron.corpus.readers.sources.layouts import find_layout, unknown_columns, warn_of_unused_names
 from cite_megatron.errors import InputError
-from cite_megatron.tables import Table, column_name, is_text
+from cite_megatron.tables.delimited import Table, column_name, is_text
+from cite_megatron.tables.streams import Stream
 
 # What a column's name has, and a paper's id has not. An id with a slash is a DOI or an address.
 _NAME_LIKE = re.compile(r"[^\d/]*|[^/]*(cit(ed|es|ing|ation)|referenc|source|target|[\W_]id$)[^/]*", re.I)
@@ -45,11 +44,11 @@ def read(stream: Stream, reading: Reading) -> Iterator[Batch]:
         # --column tells two spellings apart.
         if (table.header.count(table.header[at]) if field in options.columns else names.count(names[at])) > 1:
             raise InputError(f"{stream.name}: two columns are named {names[at]}; rename one")
-    if layout.bulk:
+    if layout.bulk and not options.id_prefix:
         yield from map(layout.bulk, table.plain_ids(list(positions.values())))
     for line, cells in table.rows():
         try:
-            layout.add(reading, {field: cells[at] for field, at in positions.items()})
+            reading.add_row(layout, {field: cells[at] for field, at in positions.items()})
         except BadValue as error:
             reading.bad_value(table.place(line), error, layout)
         yield from reading.take(only_if_full=True)

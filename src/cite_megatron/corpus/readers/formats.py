@@ -1,24 +1,23 @@
 """Tells an input's format from its content, and hands it to that format's reader."""
 
-import importlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from cite_megatron.corpus import article_folders
 from cite_megatron.corpus.batches import Batch, ReadOptions
 from cite_megatron.corpus.ids import SpoiltId
-from cite_megatron.corpus.inputs import InputFile
-from cite_megatron.corpus.readers import FORMATS
-from cite_megatron.corpus.readers.markup import root_tag
+from cite_megatron.corpus.inputs import InputFile, is_input_name
+from cite_megatron.corpus.readers import bibtex, delimited, jats, json_objects, parquet, pubmed, tagged
 from cite_megatron.corpus.readers.reading import Reading
-from cite_megatron.corpus.streams import Stream, StreamFault, open_member, open_streams
 from cite_megatron.errors import InputError
 from cite_megatron.progress import printable
+from cite_megatron.tables.streams import Stream, StreamFault, open_member, open_streams, root_tag
 
 # Raise it whenever some file would give other batches than before: stored parts are then made again.
-READER_VERSION = 4
+READER_VERSION = 5
 
-_READERS = [importlib.import_module(f"{__package__}.{name}") for name in FORMATS]
+# Each has `recognises(head)` and `read(stream, reading)`. The first that recognises a file's start reads it.
+FORMATS = (parquet, json_objects, pubmed, jats, tagged, bibtex, delimited)
 
 
 def read_file(file: InputFile, options: ReadOptions) -> Iterator[Batch]:
@@ -27,6 +26,7 @@ def read_file(file: InputFile, options: ReadOptions) -> Iterator[Batch]:
         for stream in _group_streams(file, reading) if file.members else _file_streams(file.path, reading):
             try:
                 yield from _read_stream(stream, reading)
+                reading.refuse_counts(stream.name)
             except StreamFault as fault:
                 # A member is one record of many. A whole file that is cut short has lost an unknown number.
                 if stream.member is None or fault.stream != stream.name:
@@ -42,7 +42,7 @@ def read_file(file: InputFile, options: ReadOptions) -> Iterator[Batch]:
 
 def _file_streams(path: Path, reading: Reading) -> Iterator[Stream]:
     stream = None
-    for stream in open_streams(path, reading.bad):
+    for stream in open_streams(path, reading.bad, is_input_name):
         yield stream
     if stream is None:
         raise InputError(f"{path}: the archive holds no input files")
@@ -63,7 +63,7 @@ def _read_stream(stream: Stream, reading: Reading) -> Iterator[Batch]:
         raise StreamFault(stream.name, "is empty; download or export the file again")
     if head.startswith(b"PK\x03\x04") or stream.head[257:262] == b"ustar":
         raise InputError(f"{stream.name}: is an archive inside an archive; unpack the outer one first")
-    for reader in _READERS:
+    for reader in FORMATS:
         if reader.recognises(head):
             return reader.read(stream, reading)
     if b"\0" in head[:100]:

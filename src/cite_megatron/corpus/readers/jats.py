@@ -4,21 +4,20 @@ import re
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
-from cite_megatron.corpus.batches import Batch, RecordBuilder, Reference, first_year
+from cite_megatron.corpus.batches import Batch, RecordBuilder, Reference, Source, first_year
 from cite_megatron.corpus.ids import spelled_as
-from cite_megatron.corpus.readers.jats_text import (
+from cite_megatron.corpus.readers.passages import (
     MAX_DEPTH,
+    MAX_PASSAGE_CHARACTERS,
     Bibliography,
     TooDeep,
     abstract_text,
     drop_namespaces,
     element_text,
 )
-from cite_megatron.corpus.readers.markup import root_tag
 from cite_megatron.corpus.readers.reading import Reading
-from cite_megatron.corpus.readers.sentences import MAX_PASSAGE_CHARACTERS
-from cite_megatron.corpus.streams import MAX_RECORD_BYTES, Stream, StreamFault
 from cite_megatron.progress import log, printable
+from cite_megatron.tables.streams import MAX_RECORD_BYTES, Stream, StreamFault, root_tag
 
 MAX_PASSAGES = 50_000  # of one article
 MAX_TAGS = 2_000_000  # of one article; each takes over 100 bytes of memory
@@ -120,6 +119,7 @@ def _add_article(article: Element, builder: RecordBuilder, place: str) -> None:
     language = article.get("{http://www.w3.org/XML/1998/namespace}lang")
     years = [first_year(year.text or "") for year in meta.iterfind("pub-date/year")]
     builder.add(
+        Source.PMC,
         ids.get("pmid") or ids.get("pmcid") or ids.get("doi", ""),
         _abstract(meta),
         ids=ids,

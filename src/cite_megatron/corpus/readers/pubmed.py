@@ -16,10 +16,10 @@ import pyarrow as pa
 from cite_megatron._native.graph import PubmedRecords
 from cite_megatron.corpus.batches import SKIP_ADVICE, Batch, sample_edges
 from cite_megatron.corpus.ids import Keys, clean_ids, id_keys, is_hashed
-from cite_megatron.corpus.readers.markup import root_tag
+from cite_megatron.corpus.inputs import is_input_name
 from cite_megatron.corpus.readers.reading import Reading
-from cite_megatron.corpus.streams import MAX_RECORD_BYTES, Stream, open_streams
 from cite_megatron.errors import InputError
+from cite_megatron.tables.streams import MAX_RECORD_BYTES, Stream, open_streams, root_tag
 
 _ROOTS = ("PubmedArticleSet", "PubmedBookArticleSet", "PubmedArticle", "PubmedBookArticle")
 _BLOCK_BYTES = 1 << 19
@@ -136,7 +136,7 @@ def _place(stream: Stream, line: int, offset: int) -> str:
 def _line_at(stream: Stream, offset: int) -> int:
     """Reads the stream again, so that sound files do not pay for counting lines."""
     line = 1
-    with closing(open_streams(stream.path)) as streams:
+    with closing(open_streams(stream.path, wanted=is_input_name)) as streams:
         file = next(each.file for each in streams if each.name == stream.name)
         while offset and (block := file.read(min(offset, 1 << 20))):
             offset -= len(block)

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from cite_megatron.corpus.ids import OTHER_KIND, SpoiltId, clean_ids, id_keys, kinds_of, spelled_as
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.corpus.streams import Stream, open_streams
 from cite_megatron.dataset.pairs.pubmedqa import PMIDS
 from cite_megatron.errors import InputError
 from cite_megatron.progress import log
-from cite_megatron.tables import Table, is_text
+from cite_megatron.tables.delimited import Table, is_text
+from cite_megatron.tables.streams import Stream, open_streams
 
 MAX_JSON_BYTES = 1 << 30
 

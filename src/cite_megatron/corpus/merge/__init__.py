@@ -1,0 +1,1 @@
+"""Puts the parts of the inputs together as a corpus."""

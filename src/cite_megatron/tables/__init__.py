@@ -1,0 +1,1 @@
+"""Opens the files that users give: compression, archives, delimited text, JSON and Parquet."""
