@@ -1,5 +1,6 @@
 """Fixtures for the whole suite."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -44,6 +45,14 @@ def cli():
         return result
 
     return run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends in a collection, which would walk all that was imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
 
 def pytest_collection_modifyitems(items):
