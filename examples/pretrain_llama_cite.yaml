@@ -6,7 +6,6 @@ arm: aware
 output: runs/llama-aware
 
 epochs: 1
-batch_rows: 256  # a million tokens, in rows of 4,096
 lr: 2e-5
 schedule: cosine
 warmup_share: 0.03

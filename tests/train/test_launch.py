@@ -1,17 +1,20 @@
-"""The example scripts, started as their comments say, train what one plain process trains."""
+"""The example scripts, started as their comments say, train what one plain process trains, and save on SIGTERM."""
 
 import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
 from cite_megatron.settings import load_config
+from cite_megatron.train.checkpoints import Checkpoints
 from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.loop import train_model
+from cite_megatron.train.run import read_steps
 from tests.train.oracles import curve
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -25,7 +28,7 @@ SLURM = {
 
 @pytest.fixture
 def launch(models, datasets, tmp_path):
-    def run(command, family, example, **variables):
+    def run(command, family, example, stopping=False, **variables):
         settings = [
             f"model={models[family]}",
             f"data={datasets[family]}",
@@ -34,15 +37,15 @@ def launch(models, datasets, tmp_path):
             "lr=3e-3",
         ]
         path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-        result = subprocess.run(
-            [*command, "--output", tmp_path / "run", *settings],
-            env=os.environ
-            | variables
-            | {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"},
-            cwd=EXAMPLES.parent,
-            capture_output=True,
-            text=True,
-        )
+        variables |= {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
+        options = {"env": os.environ | variables, "cwd": EXAMPLES.parent}
+        if stopping:
+            stopped = tmp_path / "stopped"
+            stop_after_the_first_step(
+                [*command, "--output", stopped, *settings, "save_every=0"], stopped, **options
+            )
+        command = [*command, "--output", tmp_path / "run", *settings]
+        result = subprocess.run(command, capture_output=True, text=True, **options)
         assert result.returncode == 0, result.stderr
         launched, plain = (
             load_config(TrainConfig, EXAMPLES / example, settings, {"output": tmp_path / name})
@@ -58,7 +61,9 @@ def launch(models, datasets, tmp_path):
 
 def test_bash_starts_the_llama_script(launch):
     command = ["bash", "examples/pretrain_llama_cite.sh"]
-    assert "backend: 1 x CPU" in launch(command, "llama", "pretrain_llama_cite.yaml", NPROC_PER_NODE="1")
+    assert "backend: 1 x CPU" in launch(
+        command, "llama", "pretrain_llama_cite.yaml", stopping=True, NPROC_PER_NODE="1"
+    )
 
 
 def test_torchrun_starts_the_phi_script(launch):
@@ -74,6 +79,17 @@ def test_the_two_scripts_differ_in_their_comments_alone():
     assert llama == phi
 
 
+def stop_after_the_first_step(command, run, **options):
+    """The signal goes to the script alone, as Slurm's does. torchrun must never learn of it."""
+    with subprocess.Popen([*command, "steps=100000"], stderr=subprocess.PIPE, text=True, **options) as script:
+        while script.poll() is None and not read_steps(run):
+            time.sleep(0.05)
+        script.terminate()
+        log = script.communicate()[1]
+    assert script.returncode == 1 and "stopped by SIGTERM" in log and "death signal" not in log, log
+    assert Checkpoints(run).steps() == [read_steps(run)[-1]["step"]]
+
+
 def test_two_torchrun_nodes_train_together_from_the_slurm_script(launch, tmp_path):
     for name, body in SLURM.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
@@ -84,6 +100,7 @@ def test_two_torchrun_nodes_train_together_from_the_slurm_script(launch, tmp_pat
         ["bash", "examples/pretrain_multinode.slurm"],
         "llama",
         "pretrain_llama_cite.yaml",
+        stopping=True,
         SLURM_JOB_ID="1",
         SLURM_JOB_NUM_NODES="2",
         SLURM_JOB_NODELIST="node[1-2]",
