@@ -25,7 +25,7 @@ from cite_megatron.train.backends import name_of
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.doctor import examine_machine
 from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron
+from cite_megatron.train.processes import Processes, import_megatron, joined_processes
 from cite_megatron.train.selfcheck import Selection
 
 
@@ -78,7 +78,8 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--no-benchmark", action="store_true", help="stop after the checks")
     options = parser.parse_args(arguments)
-    with quiet_megatron(), joined_processes() as processes:
+    import_megatron()
+    with joined_processes() as processes:
         if processes.count > 1:
             parser.error("start it with python, not torchrun; train_throughput.py measures layouts")
         if not options.only:

@@ -28,7 +28,7 @@ from cite_megatron.train.backends import choose_execution, describe
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.hardware import Hardware
 from cite_megatron.train.memory import estimate_memory
-from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron
+from cite_megatron.train.processes import Processes, import_megatron, joined_processes
 
 # What an H100 is assumed to sustain. Its data sheet has 989 TFLOP/s in BF16, 1,979 in FP8 and 3.35 TB/s.
 # An FP8 GEMM that sums in full precision, as those of the backward pass must, is reported to be 10 to 20%
@@ -208,7 +208,8 @@ def main() -> None:
     if "STANDIN_LIBRARY" not in os.environ:
         parser.error("it runs on the stand-in: python tools/standin python benchmarks/gpu_budget.py")
     try:
-        with quiet_megatron(), joined_processes() as processes:
+        import_megatron()
+        with joined_processes() as processes:
             report = measure(options, processes)
     except CiteMegatronError as error:
         sys.exit(f"error: {error}")

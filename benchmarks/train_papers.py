@@ -31,7 +31,7 @@ from cite_megatron.errors import CiteMegatronError
 from cite_megatron.model.pretrained import Pretrained
 from cite_megatron.train.export import export_model
 from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import quiet_megatron
+from cite_megatron.train.processes import import_megatron
 from cite_megatron.train.run import BASELINE, METRICS, Run, read_steps
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "pretrain_llama_cite.sh"
@@ -127,7 +127,8 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_intermixed_args(arguments)
     report: dict[str, Any] = {"device": f"1 x {Hardware.of(DEVICE).name}", "seconds": {}}
     try:
-        with quiet_megatron(), tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        import_megatron()
+        with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
             started = time.monotonic()
             for stage, figures in stages(options, Path(scratch)):
                 report["seconds"][stage], started = time.monotonic() - started, time.monotonic()

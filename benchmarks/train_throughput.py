@@ -20,7 +20,7 @@ from cite_megatron.errors import CiteMegatronError, SettingsError, UnsupportedEr
 from cite_megatron.settings import load_config
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron
+from cite_megatron.train.processes import Processes, import_megatron, joined_processes
 
 _COLUMNS = {
     "tokens_per_second": ("tokens/s", "{:,.0f}"),
@@ -130,7 +130,8 @@ def table(report: dict[str, Any]) -> str:
 def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
     try:
-        with quiet_megatron(), joined_processes() as processes:
+        import_megatron()
+        with joined_processes() as processes:
             report = run(options, processes)
     except CiteMegatronError as error:
         sys.exit(f"error: {error}")

@@ -22,7 +22,7 @@ from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.memory import estimate_memory
 from cite_megatron.train.metrics import Metrics
 from cite_megatron.train.processes import joined_processes
-from cite_megatron.train.trainer import megatron_started
+from cite_megatron.train.megatron import megatron_started
 
 # A phase lasts until the next begins, so a step includes all that the loop does after it.
 _PHASES = {"step": (loop.Trainer, "step"), "held-out check": (loop.Trainer, "sample_losses")}
@@ -35,8 +35,8 @@ class _Enough(Exception):
 
 def try_here(architecture, execution, row_tokens, _processes):
     """A trial without its process, which takes ten seconds to start. What it raises fails the test."""
-    with megatron_started(Execution(execution.device)):
-        trial = Bench(architecture, execution, row_tokens).attempt()
+    with megatron_started(Execution(execution.device)) as groups:
+        trial = Bench(architecture, execution, groups, row_tokens).attempt()
     _forget_memory()
     return trial
 

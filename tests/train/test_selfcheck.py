@@ -21,7 +21,7 @@ from cite_megatron.train import bench, selfcheck
 from cite_megatron.train.loop import train_model
 from cite_megatron.train.processes import joined_processes
 from cite_megatron.train.selfcheck import Selection
-from cite_megatron.train.trainer import megatron_started
+from cite_megatron.train.megatron import megatron_started
 from cite_megatron.train.trials import Trial
 from tests.model.emulation import emulated_gpu
 from tests.train import work
@@ -87,11 +87,11 @@ def verdict(execution, fault=nullcontext, **changes):
     with (
         joined_processes(),
         emulated_gpu(),
-        megatron_started(PLAIN),
+        megatron_started(PLAIN) as groups,
         patch.object(bench, "_best_milliseconds", lambda work: work() is None or 1.0),
         fault(),
     ):
-        return bench.Bench(architecture_of("tiny", **changes), execution, 32).attempt().verdict
+        return bench.Bench(architecture_of("tiny", **changes), execution, groups, 32).attempt().verdict
 
 
 @pytest.mark.parametrize(

@@ -56,12 +56,7 @@ def in_each_layout(model, rows, layouts):
 
 def train_in_small_buckets(config):
     """A tiny model fits one of megatron's buckets. Small ones are padded and cut tensors, as in real runs."""
-    from megatron.core.distributed import DistributedDataParallelConfig
-
-    def small(**options):
-        return DistributedDataParallelConfig(bucket_size=5000, **options)
-
-    with patch("cite_megatron.train.trainer.DistributedDataParallelConfig", small):
+    with patch("cite_megatron.train.megatron.bucket_size", lambda *_: 5000):
         train_model(config)
 
 

@@ -28,12 +28,12 @@ def study(
     chosen = load_config(StudyConfig, config, settings or (), {"output": output})
 
     if dry_run:
-        from cite_megatron.train.processes import quiet_megatron
+        from cite_megatron.train.processes import import_megatron
 
-        with quiet_megatron():
-            from cite_megatron.study.plan import plan_study
+        import_megatron()
+        from cite_megatron.study.plan import plan_study
 
-            print(plan_study(chosen))
+        print(plan_study(chosen))
     else:
         from cite_megatron.study.run import run_study
 

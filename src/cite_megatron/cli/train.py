@@ -40,7 +40,6 @@ def train(
     from cite_megatron.settings import load_config
     from cite_megatron.train.config import TrainConfig
     from cite_megatron.train.entry import train_model
-    from cite_megatron.train.processes import quiet_megatron
 
     flags = {
         "model": model,
@@ -61,15 +60,13 @@ def train(
             raise SettingsError(f"--gpus is for --dry-run; to train, use torchrun --nproc-per-node {gpus}")
         train_model(load_config(TrainConfig, config, settings or (), flags))
         return
-    with quiet_megatron():
-        from cite_megatron.train.planner import plan_run
+    from cite_megatron.train.processes import import_megatron
 
-        # A plan writes nothing, so it needs no output folder.
-        print(
-            plan_run(
-                load_config(TrainConfig, config, settings or (), {**flags, "output": output or ""}), gpus
-            )
-        )
+    import_megatron()
+    from cite_megatron.train.planner import plan_run
+
+    # A plan writes nothing, so it needs no output folder.
+    print(plan_run(load_config(TrainConfig, config, settings or (), {**flags, "output": output or ""}), gpus))
 
 
 @commands.command()

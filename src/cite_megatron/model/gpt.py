@@ -1,14 +1,16 @@
-"""megatron-core's GPTModel, fed with packed micro-batches and ending in the chunked loss."""
+"""A decoder of megatron-core's parts, fed with packed micro-batches and ending in the chunked loss."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt import GPTModel
+from megatron.core import tensor_parallel
+from megatron.core.enums import ModelType
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.batch import MicroBatch
@@ -17,25 +19,37 @@ from cite_megatron.model.lora import Adapter, add_adapters
 from cite_megatron.model.loss import HeadLoss
 from cite_megatron.model.mapping import Block, padded_vocabulary, parameter_blocks
 from cite_megatron.model.rope import Rope
-from cite_megatron.model.spec import block_spec, transformer_config
+from cite_megatron.model.spec import block_spec, transformer_config, tune_engine_layers
+from cite_megatron.model.linear import ColumnLinear, RowLinear
 
 
-class PackedGPT(GPTModel):
+class PackedGPT(LanguageModule):
     """This rank's part of the model. Its weights are zero until they are loaded."""
 
-    def __init__(self, architecture: Architecture, execution: Execution, batch_tokens: int) -> None:
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, architecture: Architecture, execution: Execution, groups: Any, batch_tokens: int) -> None:
         config = transformer_config(architecture, execution, batch_tokens)
-        super().__init__(
-            config,
-            block_spec(config),
-            vocab_size=padded_vocabulary(architecture, execution.tensor_parallel),
-            max_sequence_length=batch_tokens,
-            pre_process=parallel_state.is_pipeline_first_stage(),
-            post_process=parallel_state.is_pipeline_last_stage(),
-            share_embeddings_and_output_weights=architecture.tied,
-            position_embedding_type="none",
-            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-        )
+        super().__init__(config, groups)
+        self.pre_process, self.post_process = groups.pp.rank() == 0, groups.pp.rank() == groups.pp.size() - 1
+        self.share_embeddings_and_output_weights = architecture.tied
+        vocabulary = padded_vocabulary(architecture, execution.tensor_parallel)
+        if self.pre_process:
+            self.embedding = LanguageModelEmbedding(config, vocabulary, batch_tokens, "none", tp_group=groups.tp)
+        ends = {"pre_process": self.pre_process, "post_process": self.post_process}
+        self.decoder = TransformerBlock(config, block_spec(config, groups), **ends, pg_collection=groups)
+        if self.post_process:
+            self.output_layer = tensor_parallel.ColumnParallelLinear(
+                config.hidden_size,
+                vocabulary,
+                config=config,
+                init_method=config.init_method,
+                bias=False,
+                skip_weight_param_allocation=self.pre_process and architecture.tied,
+                tp_group=groups.tp,
+            )
+        if self.pre_process or self.post_process:
+            self.setup_embeddings_and_output_layer()
         self.architecture = architecture
         self.rope = Rope(architecture, execution.device)
         chunk = execution.loss_chunk_tokens(batch_tokens)
@@ -47,15 +61,15 @@ class PackedGPT(GPTModel):
         if execution.fused and self.pre_process:
             # megatron would add what autograd hands it for a tied embedding, and that holds no gradient here.
             self.embedding.word_embeddings.weight.zero_out_wgrad = False
-        for module in self.decoder.modules():
-            # megatron's switch for this demands apex, which Transformer Engine's layers do not need for it.
-            if hasattr(module, "fuse_wgrad_accumulation"):
-                module.fuse_wgrad_accumulation = True
+        if execution.backend == "transformer_engine":
+            tune_engine_layers(self.decoder.layers, execution.recast_layers)
         for module in self.decoder.layers[: execution.recast_layers].modules():
-            if hasattr(module, "gemms"):
+            if isinstance(module, ColumnLinear | RowLinear):
                 module.gemms.keeps_fp8_weight = False
-            elif hasattr(module, "disable_parameter_transpose_cache"):  # Transformer Engine's
-                module.disable_parameter_transpose_cache = True
+
+    def set_input_tensor(self, received: list[torch.Tensor | None]) -> None:
+        """megatron's schedule hands over what the stage before has sent."""
+        self.decoder.set_input_tensor(*received)
 
     def forward(self, batch: MicroBatch) -> torch.Tensor:
         """On the last stage: the summed loss in training, and each target's loss in evaluation."""

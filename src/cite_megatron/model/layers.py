@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core import parallel_state
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
@@ -27,8 +26,7 @@ class RMSNorm(torch.nn.Module):
 
 
 class GatedMLP(MLP):
-    def __init__(self, config: Any, submodules: Any) -> None:
-        group = parallel_state.get_tensor_model_parallel_group()
+    def __init__(self, config: Any, submodules: Any, group: Any) -> None:
         super().__init__(config, submodules, ffn_hidden_size=config.ffn_hidden_size, tp_group=group)
         self._gate = config.execution.kernel(_GATES[config.architecture.family.activation])
 

@@ -9,7 +9,7 @@ from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLPSubmodules
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from cite_megatron.model.architecture import Architecture
@@ -66,7 +66,7 @@ def transformer_config(architecture: Architecture, execution: Execution, batch_t
     return config
 
 
-def block_spec(config: Any) -> TransformerBlockSubmodules:
+def block_spec(config: Any, groups: Any) -> TransformerBlockSubmodules:
     norm: Any
     layer_class = TransformerLayer if config.architecture.has_llama_layers else GeneralLayer
     final_norm = RMSNorm
@@ -87,7 +87,7 @@ def block_spec(config: Any) -> TransformerBlockSubmodules:
         """A class, since that is the one kind of builder that every release of megatron calls."""
 
         def __init__(self, config: Any, **_: Any) -> None:
-            super().__init__(config, MLPSubmodules(linear_fc1=column, linear_fc2=row))
+            super().__init__(config, MLPSubmodules(linear_fc1=column, linear_fc2=row), groups.tp)
 
     head_norm = RMSNorm if config.qk_layernorm else None
     attention = SelfAttentionSubmodules(
@@ -103,5 +103,15 @@ def block_spec(config: Any) -> TransformerBlockSubmodules:
         mlp=Mlp,
         mlp_bda=get_bias_dropout_add,
     )
-    layers = [ModuleSpec(layer_class, submodules=layer)] * get_num_layers_to_build(config)
+    layers = [ModuleSpec(layer_class, submodules=layer)] * (config.num_layers // groups.pp.size())
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=final_norm)
+
+
+def tune_engine_layers(layers: Any, recast_layers: int) -> None:
+    """Has Transformer Engine add weight gradients inside its GEMMs. megatron's switch for that demands apex."""
+    for number, layer in enumerate(layers):
+        attention, mlp = layer.self_attention, layer.mlp
+        for linear in (attention.linear_qkv, attention.linear_proj, mlp.linear_fc1, mlp.linear_fc2):
+            # Each is read first, so that a release which renames one fails its trial instead of running slowly.
+            linear.fuse_wgrad_accumulation |= True
+            linear.disable_parameter_transpose_cache |= number < recast_layers

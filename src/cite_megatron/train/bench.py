@@ -37,9 +37,10 @@ _ENGINE_KERNELS = {
 
 
 class Bench:
-    """Making one computes the reference, and runs nothing of the candidate's. Megatron must be started."""
+    """Making one computes the reference, and runs nothing of the candidate's."""
 
-    def __init__(self, architecture: Architecture, execution: Execution, row_tokens: int) -> None:
+    def __init__(self, architecture: Architecture, execution: Execution, groups: Any, row_tokens: int) -> None:
+        self._groups = groups
         self._candidate, self._row_tokens = execution, row_tokens
         self._real_layers = architecture.layers // execution.pipeline_parallel
         self._architecture, self._alone = _shortened(architecture, execution)
@@ -69,7 +70,7 @@ class Bench:
         return Row(generator.integers(self._architecture.vocabulary, size=lengths.sum()), lengths)
 
     def _model(self, execution: Execution, tokens: int) -> PackedGPT:
-        model = PackedGPT(self._architecture, execution, tokens)
+        model = PackedGPT(self._architecture, execution, self._groups, tokens)
         for parameter, blocks in model.blocks():
             if parameter.requires_grad:
                 gather_gradient(parameter, torch.zeros_like(parameter, dtype=torch.float32))

@@ -4,14 +4,14 @@ import os
 import subprocess
 
 from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.processes import quiet_megatron
+from cite_megatron.train.processes import import_megatron
 
 
 def train_model(config: TrainConfig) -> None:
     """Trains, or resumes, or returns at once if the run is finished. Under torchrun every rank calls it."""
     set_cuda_connections(config.tensor_parallel)
-    with quiet_megatron():
-        from cite_megatron.train import loop
+    import_megatron()
+    from cite_megatron.train import loop
 
     loop.train_model(config)
 

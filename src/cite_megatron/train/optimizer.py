@@ -7,16 +7,14 @@ so an fp32 or fp16 model loses no bit in a BF16 run, and a rank reads only the r
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from megatron.core import optimizer as megatron_optimizer
-from megatron.core import parallel_state
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from cite_megatron.model.mapping import Block
 from cite_megatron.train.config import TrainSettings
+from cite_megatron.train.megatron import Replicated, master_weights, optimizer_of
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -39,9 +37,9 @@ class ParameterShard:
 
 
 class Optimizer:
-    def __init__(self, wrapped_model: Any, settings: TrainSettings, steps: int) -> None:
+    def __init__(self, wrapped_model: Replicated, settings: TrainSettings, steps: int) -> None:
         self._wrapped, self._clip_norm = wrapped_model, settings.clip_norm
-        self._distributed = wrapped_model.ddp_config.use_distributed_optimizer
+        self._distributed = wrapped_model.sharded
         model_config = wrapped_model.config
         config = OptimizerConfig(
             lr=settings.peak_lr,
@@ -54,11 +52,7 @@ class Optimizer:
             params_dtype=model_config.params_dtype,
             use_distributed_optimizer=self._distributed,
         )
-        # megatron would take the Adam of Transformer Engine or apex, which is no faster, and which no trial
-        # checks. So every backend and every machine update with the same code.
-        with patch.object(megatron_optimizer, "USING_PYTORCH_OPTIMIZER", True):
-            chain = get_megatron_optimizer(config, [wrapped_model], use_gloo_process_groups=False)
-        (self._megatron,) = chain.chained_optimizers
+        self._megatron = optimizer_of(wrapped_model, config)
         self._adam = self._megatron.optimizer
         for group in self._adam.param_groups:
             group["fused"] = True
@@ -120,21 +114,15 @@ class Optimizer:
         return torch.zeros((), device=self._wrapped.config.execution.device)
 
     def _find_shards(self, model: Any) -> Iterator[ParameterShard]:
+        groups = model.pg_collection
         for parameter, blocks in model.blocks():
-            if not parameter.requires_grad:
+            if not (share := parameter.requires_grad and master_weights(self._megatron, parameter)):
                 continue
-            if not self._distributed:
-                master, start = getattr(parameter, "main_param", parameter), 0
-            elif parameter in self._megatron.model_param_group_index_map:
-                group, index = self._megatron.model_param_group_index_map[parameter]
-                master = self._adam.param_groups[group]["params"][index]
-                start = self._megatron._get_model_param_range_map(parameter)["param"].start
-            else:
-                continue
+            master, start = share
             is_copy = (
                 getattr(parameter, "shared", False)  # the last stage's copy of a tied embedding
-                or (parallel_state.get_tensor_model_parallel_rank() > 0 and any(b.replicated for b in blocks))
-                or (parallel_state.get_data_parallel_rank() > 0 and not self._distributed)
+                or (groups.tp.rank() > 0 and any(b.replicated for b in blocks))
+                or (groups.dp.rank() > 0 and not self._distributed)
             )
             owned = [part for block in blocks for part in block.within(start, start + master.numel())]
             yield ParameterShard(parameter, master, start, owned, original=not is_copy)

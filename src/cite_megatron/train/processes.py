@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -16,12 +16,6 @@ from cite_megatron.progress import log
 from cite_megatron.train.hardware import hide_broken_engine, tf32_off
 
 Value = TypeVar("Value")
-
-# What megatron 0.21 logs for those who call it. docs/gpu.md says what the first means.
-_ADVISING_LOGGERS = {
-    "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
-    "megatron.core.distributed.distributed_data_parallel": "DistributedDataParallel: full_param_layout",
-}
 
 
 @dataclass(frozen=True)
@@ -102,23 +96,15 @@ def warn_of_idle_gpus() -> None:
         )
 
 
-@contextmanager
-def quiet_megatron() -> Iterator[None]:
-    """Hides the warnings that no user can act on. Import megatron inside this too."""
+def import_megatron() -> None:
+    """Call it before importing a module that needs megatron.
+
+    As it loads, megatron warns of each optional library that is absent, where our log says what does run.
+    """
     hide_broken_engine()
-    with warnings.catch_warnings(), ExitStack() as hidden:
-        # It warns of each optional library that is absent, where our log's first line says what runs.
-        warnings.filterwarnings("ignore", module=r"megatron\.")
-        warnings.filterwarnings("ignore", "GPTModel IS DEPRECATED")
-        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # of megatron's calls
-        for name in _ADVISING_LOGGERS:
-            logging.getLogger(name).addFilter(_is_for_users)
-            hidden.callback(logging.getLogger(name).removeFilter, _is_for_users)
-        yield
-
-
-def _is_for_users(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(_ADVISING_LOGGERS[record.name])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*(not installed|not available)", UserWarning, r"megatron\.")
+        import megatron.core.optimizer  # noqa: F401
 
 
 def _own_device() -> torch.device:

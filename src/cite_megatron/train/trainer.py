@@ -4,7 +4,7 @@ import gc
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -12,13 +12,6 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
-from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.batch import MicroBatch, Row, count_work, pack
@@ -28,9 +21,9 @@ from cite_megatron.model.lora import initial_values
 from cite_megatron.model.mapping import Block, adapter_shapes, tensor_shapes
 from cite_megatron.model.pretrained import StoredTensor, copy_blocks
 from cite_megatron.model.twin import PlainTwin, sampled_gradient
-from cite_megatron.train.buckets import bucket_size, gather_at_first_use
+from cite_megatron.train.megatron import Replicated, megatron_started, run_schedule
 from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.cpu import megatron_on_cpu, tensors_pass_for_cuda
+from cite_megatron.train.cpu import tensors_pass_for_cuda
 from cite_megatron.train.gap import Gap, gap_of, products
 from cite_megatron.train.optimizer import Optimizer
 
@@ -58,27 +51,13 @@ def start_trainer(
     architecture: Architecture, execution: Execution, settings: TrainSettings, row_tokens: int, steps: int
 ) -> Iterator["Trainer"]:
     """Call inside `joined_processes`. `steps` is the length of the learning-rate schedule."""
-    with megatron_started(execution):
+    with megatron_started(execution) as groups:
         with tensors_pass_for_cuda() if execution.device.type == "cpu" else nullcontext():
-            trainer = Trainer(architecture, execution, settings, row_tokens, steps)
+            trainer = Trainer(architecture, execution, groups, settings, row_tokens, steps)
         try:
             yield trainer
         finally:
             trainer.release()
-
-
-@contextmanager
-def megatron_started(execution: Execution) -> Iterator[None]:
-    """Sets up megatron's process groups, which are global, for one layout."""
-    with ExitStack() as alive:
-        if execution.device.type == "cpu":
-            alive.enter_context(megatron_on_cpu())
-        parallel_state.initialize_model_parallel(
-            execution.tensor_parallel, execution.pipeline_parallel, create_gloo_process_groups=False
-        )
-        alive.callback(parallel_state.destroy_model_parallel)
-        tensor_parallel.model_parallel_cuda_manual_seed(0)
-        yield
 
 
 def trained_shapes(architecture: Architecture, execution: Execution) -> dict[str, tuple[int, ...]]:
@@ -102,6 +81,7 @@ class Trainer:
         self,
         architecture: Architecture,
         execution: Execution,
+        groups: Any,
         settings: TrainSettings,
         row_tokens: int,
         steps: int,
@@ -110,28 +90,12 @@ class Trainer:
         self.shapes = trained_shapes(architecture, execution)
         self._micro_rows = execution.micro_rows
         self._batch_tokens = execution.batch_tokens(execution.micro_rows * row_tokens)
-        self._replica = parallel_state.get_data_parallel_rank()
-        self._replicas = parallel_state.get_data_parallel_world_size()
-        self._plain = None if execution.is_plain else PlainTwin(architecture, execution, self._batch_tokens)
-        self.model = PackedGPT(architecture, execution, self._batch_tokens)
-        self._reports_loss = self.model.post_process and parallel_state.get_tensor_model_parallel_rank() == 0
-
-        config, replicated = self.model.config, self._replicas > 1
-        sharded = replicated and settings.distributed_optimizer
-        reduction = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True,
-            overlap_grad_reduce=replicated,
-            use_distributed_optimizer=sharded,
-            overlap_param_gather=sharded,
-            bucket_size=bucket_size(self.model, self._replicas),
-        )
-        self._wrapped = DistributedDataParallel(config, reduction, self.model)
-        self._gather_parameters = gather_at_first_use(self._wrapped) if sharded else lambda: None
-        config.no_sync_func = self._wrapped.no_sync
-        # Given the token count, megatron would wait for the device to read it; the optimizer takes the mean.
-        config.finalize_model_grads_func = lambda model, _count, **options: finalize_model_grads(
-            model, **options
-        )
+        self._groups, self._replica, self._replicas = groups, groups.dp.rank(), groups.dp.size()
+        shape = architecture, execution, groups, self._batch_tokens
+        self._plain = None if execution.is_plain else PlainTwin(*shape)
+        self.model = PackedGPT(*shape)
+        self._reports_loss = self.model.post_process and groups.tp.rank() == 0
+        self._wrapped = Replicated(self.model, sharded=self._replicas > 1 and settings.distributed_optimizer)
         self.optimizer = Optimizer(self._wrapped, settings, steps)
         if self._plain:
             self._plain.share_with(self.model)
@@ -205,7 +169,7 @@ class Trainer:
         """
         model = self._wrapped
         if self._plain and self.execution.precision == "fp8" and not as_trained:
-            self._gather_parameters()
+            self._wrapped.wait_for_weights()
             model = self._plain
         first_samples = np.cumsum([0, *(len(row.lengths) for row in rows)])
         sums = np.zeros(first_samples[-1])
@@ -227,7 +191,7 @@ class Trainer:
         """
         assert self._plain
         batch = self.prepare(rows[: 2 * self._micro_rows * self._replicas])
-        self._gather_parameters()
+        self._wrapped.wait_for_weights()
         losses, gradients = torch.zeros(2, dtype=torch.float64, device=self.execution.device), []
         for model, loss in zip((self._wrapped, self._plain), losses, strict=True):
             self.optimizer.zero_grad()
@@ -242,8 +206,7 @@ class Trainer:
 
     def release(self) -> None:
         """Frees the device's memory, so that the process can go on to another model."""
-        # The wrapper's hooks close a cycle through autograd's C++ nodes, which Python cannot collect.
-        self._wrapped.grad_accs.clear()
+        self._wrapped.release()
         vars(self).clear()
         gc.collect()
         torch.cuda.empty_cache()
@@ -269,13 +232,6 @@ class Trainer:
             return output, lambda loss: (loss, 0, loss.detach())
 
         model.train(training)
-        outputs = get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=iter(micro_batches),
-            model=[model],
-            num_microbatches=len(micro_batches),
-            seq_length=self._batch_tokens,
-            micro_batch_size=1,
-            forward_only=not training,
-        )
+        options = {"seq_length": self._batch_tokens, "forward_only": not training}
+        outputs = run_schedule(model, self._groups, forward, micro_batches, **options)
         return outputs if self._reports_loss else []

@@ -19,7 +19,7 @@ from typing import Any
 from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.execution import Execution
 from cite_megatron.train.hardware import ENGINE
-from cite_megatron.train.processes import Processes, joined_processes, quiet_megatron
+from cite_megatron.train.processes import Processes, joined_processes, import_megatron
 from cite_megatron.workers import open_dedicated
 
 # For the reference, and again for the candidate. It allows for compiling, and stays under the ten minutes
@@ -110,13 +110,13 @@ def _guarded(task: Callable[..., Trial], arguments: Any, execution: Execution) -
 
 def _prepare(architecture: Architecture, execution: Execution, row_tokens: int) -> Trial:
     global _bench
-    _held.enter_context(quiet_megatron())
+    import_megatron()
     _held.enter_context(joined_processes())
     from cite_megatron.train.bench import Bench
-    from cite_megatron.train.trainer import megatron_started
+    from cite_megatron.train.megatron import megatron_started
 
-    _held.enter_context(megatron_started(Execution(execution.device)))
-    _bench = Bench(architecture, execution, row_tokens)
+    groups = _held.enter_context(megatron_started(Execution(execution.device)))
+    _bench = Bench(architecture, execution, groups, row_tokens)
     return Trial(execution)
 
 
