@@ -19,12 +19,12 @@ _PAPERS = "train_papers.py --model={kit}/model --data={kit}/dataset --scratch={s
 _ENGINE = "--only=transformer_engine-bf16 --only=transformer_engine-fp8"
 
 PARTS = (
-    Part("check-bf16", 120, f"{_CHECK} --only=torch-bf16", takes_layers=False),
-    Part("speed-bf16", 80, f"{_SPEED} --only=torch-bf16"),
+    Part("check-bf16", 160, f"{_CHECK} --only=torch-bf16", takes_layers=False),
+    Part("speed-bf16", 130, f"{_SPEED} --only=torch-bf16"),
     Part("speed-transformers", 150, f"{_SPEED} --only=transformers-compiled"),
-    Part("check-fp8", 120, f"{_CHECK} --only=torch-fp8 --only=torch-fp8-output", takes_layers=False),
-    Part("speed-fp8", 100, f"{_SPEED} --only=torch-fp8 --only=torch-fp8-output"),
-    Part("profile", 80, f"{_PROFILE} --only=torch-bf16 --only=torch-fp8-output"),
+    Part("check-fp8", 200, f"{_CHECK} --only=torch-fp8 --only=torch-fp8-output", takes_layers=False),
+    Part("speed-fp8", 200, f"{_SPEED} --only=torch-fp8 --only=torch-fp8-output"),
+    Part("profile", 160, f"{_PROFILE} --only=torch-bf16 --only=torch-fp8-output"),
     Part("papers-bf16", 400, f"{_PAPERS} precision=bf16"),
     Part("papers-fp8", 400, f"{_PAPERS} precision=fp8"),
     Part("check-engine", 150, f"{_CHECK} {_ENGINE}", takes_layers=False, needs="transformer_engine"),

@@ -1,0 +1,52 @@
+"""Measures how far BF16 and FP8 put a real model's loss and gradient from fp32. A CPU is enough.
+
+    python benchmarks/precision_gap.py --model HuggingFaceTB/SmolLM2-135M --data runs/dataset
+
+Each of the dataset's first rows is taken alone. A run logs such figures for its own weights as it starts.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from cite_megatron.dataset.store.reader import Dataset
+from cite_megatron.model.execution import Execution
+from cite_megatron.model.pretrained import Pretrained
+from cite_megatron.train.config import TrainSettings
+from cite_megatron.train.gap import gap_of, products
+from cite_megatron.train.processes import import_megatron, joined_processes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", required=True, metavar="NAME|DIR")
+    parser.add_argument("--data", type=Path, required=True, metavar="DATASET")
+    parser.add_argument("--rows", type=int, default=3)
+    options = parser.parse_args()
+    import_megatron()
+    from cite_megatron.train.batches import PackedRows
+    from cite_megatron.train.trainer import start_trainer
+
+    model, dataset = Pretrained.open(options.model), Dataset.open(options.data)
+    rows = PackedRows(dataset, "aware", heldout=False, vocabulary=model.architecture.vocabulary)
+    settings = TrainSettings(clip_norm=0)
+    exact: dict[int, tuple[float, torch.Tensor]] = {}
+    with joined_processes() as processes:
+        for precision in ("fp32", "bf16", "fp8"):
+            execution = Execution(processes.device, precision)
+            with start_trainer(model.architecture, execution, settings, dataset.row_tokens, 1) as trainer:
+                for number in range(options.rows):
+                    trainer.load(model.tensors())
+                    loss = trainer.step([rows[number]]).loss
+                    gradient = torch.cat([view.flatten() for _, view in trainer.gradients()])
+                    exact_loss, exact_gradient = exact.setdefault(number, (loss, gradient))
+                    gap = gap_of(products(gradient, exact_gradient))
+                    print(
+                        f"{precision}, row {number + 1}: loss {loss:.4f} ({loss - exact_loss:+.4f}), "
+                        f"gradient {gap.error:.1%} from fp32, with {gap.length:.3f} of its length along it"
+                    )
+
+
+if __name__ == "__main__":
+    main()
