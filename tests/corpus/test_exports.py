@@ -137,6 +137,10 @@ def test_a_number_in_ris_is_a_pmid_only_where_its_writer_puts_one(read, fields, 
     assert ids == {"12" if is_pmid else "10.5555/a"}
 
 
+def test_ris_that_went_through_a_word_processor(read):
+    assert read(TWO_PAPERS["ris"].replace("  - ", " \u00a0\u2013 ")).edges == pairs("10.5555/b>10.5555/a_1")
+
+
 def test_entries_with_no_id_stay_apart_though_their_keys_are_alike(read):
     entries = ["@misc{roe, abstract = {M\\\"{u}ller's $\\alpha$.}}", "@misc{roe, abstract = {Other.}}"]
     assert sorted(read(*entries, "\n".join(entries)).texts.values()) == ["Müller's α.", "Other."]

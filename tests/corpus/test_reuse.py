@@ -126,6 +126,15 @@ def test_a_released_corpus_is_kept_and_reading_it_again_changes_no_paper_or_edge
     assert len(list((folder / "parts").iterdir())) == 1
 
 
+def test_a_table_takes_nothing_from_a_released_part(released, tmp_path):
+    folder, papers = released
+    shutil.rmtree(papers)
+    before = Stored(folder)
+    rows = "".join(f"{id},My copy.\n" for id in before.papers)
+    ingest(write(tmp_path / "mine.csv", f"pmid,abstract\n{rows}"), folder)
+    assert (Stored(folder).texts, Stored(folder).edges) == (before.texts, before.edges)
+
+
 def test_a_released_part_merges_with_a_new_source(released, tmp_path):
     folder, papers = released
     shutil.rmtree(papers)

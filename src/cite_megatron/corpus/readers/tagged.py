@@ -16,6 +16,7 @@ from cite_megatron.tables.streams import Stream
 Fields = defaultdict[str, list[str]]  # the values of each tag, whose lines are parted by line breaks
 
 _MEDLINE_FIELD = re.compile(r"([A-Z][A-Z0-9]{1,3}) *-(?:\s|$)")
+_RIS_TAG = re.compile(r"^([A-Z][A-Z0-9])\s\s[-\u2013](?:\s|$)")  # also as a word processor leaves it
 _DOI = " [doi]"
 _WEB_OF_SCIENCE = {"UT": "other", "PM": "pmid", "DI": "doi", "AB": "abstract", "TI": "title", "PY": "year"}
 _WEB_OF_SCIENCE |= {"LA": "languages", "DT": "publication_types"}
@@ -96,7 +97,7 @@ def _add_web_of_science(reading: Reading, lines: list[str]) -> None:
 
 
 def _add_ris(reading: Reading, lines: list[str]) -> None:
-    fields = _fields(rispy.RisParser, lines)
+    fields = _fields(rispy.RisParser, [_RIS_TAG.sub(r"\1  - ", line) for line in lines])
 
     def first(*tags: str) -> str:
         return next((value for tag in tags for value in fields[tag] if value), "")
@@ -126,4 +127,8 @@ def _add_ris(reading: Reading, lines: list[str]) -> None:
     add_entry(reading, row, addresses=fields["UR"] + fields["L3"], cited="\n".join(fields["CR"] + notes))
 
 
-_FORMATS = {r"PMID *- ": _add_medline, r"TY  - ": _add_ris, r"PT [A-Z]+ *[\r\n]": _add_web_of_science}
+_FORMATS = {
+    r"PMID *- ": _add_medline,
+    r"TY\s\s[-\u2013]\s": _add_ris,
+    r"PT [A-Z]+ *[\r\n]": _add_web_of_science,
+}
