@@ -83,7 +83,7 @@ def test_any_damage_to_a_cached_corpus_is_repaired(table, tmp_path):
 
 
 def test_a_new_reader_reaches_the_earlier_files(table, tmp_path, parsed, monkeypatch, warned):
-    gone = write(tmp_path / "gone.xml", pubmed(article(3, cites=[1])))
+    gone = write(tmp_path / "gone.xml", pubmed(article(3)))
     ingest([table, gone], tmp_path / "corpus")
     gone.unlink()
     parsed.clear()
@@ -99,7 +99,7 @@ def test_a_valid_corpus_is_not_made_again(table, tmp_path, monkeypatch):
         patch.setattr(reuse, "ingest_inputs", lambda *_, **__: pytest.fail("made again"))
         assert current_corpus(shutil.copy(table, tmp_path / "copy.csv"), tmp_path / "corpus").papers == 2
     assert current_corpus(write(table, TABLE + "3,Third.,,\n"), tmp_path / "corpus").papers == 3
-    renamed = current_corpus(table, tmp_path / "corpus", columns={"id": "doi"})
+    renamed = current_corpus(table, tmp_path / "corpus", columns={"id": "doi", "ignore": "references"})
     assert renamed.take([0], ["id"]).to_pylist() == [{"id": "10.1/a"}]
 
 
