@@ -100,14 +100,16 @@ def test_every_command_has_real_flags_and_valid_settings(folder, monkeypatch):
                 known[name].invoke(context)
 
 
-def test_every_yaml_example_is_valid_for_its_page():
+def test_every_yaml_example_is_valid_for_its_page(tmp_path):
     stages = {
         "training.md": (cm.TrainConfig, {"model": "m", "data": "d", "output": "o"}),
         "study.md": (cm.StudyConfig, {"model": "m", "output": "o", "inputs": "i", "build": {"pairs": 9}}),
     }
     for page, block in blocks("yaml"):
         kind, required = stages.get(page, (cm.BuildConfig, {"tokenizer": "m", "pairs": 9}))
-        settings.from_dict(kind, required | yaml.safe_load(block), page)
+        (file := tmp_path / page.replace("/", "-")).write_text(block)
+        given = yaml.safe_load(block)
+        cm.load_config(kind, file, flags={key: each for key, each in required.items() if key not in given})
 
 
 def test_the_commands_of_these_pages_run(folder, monkeypatch):

@@ -140,7 +140,7 @@ def test_names_stay_text_in_the_page_and_in_markdown(named):
 def test_names_stay_text_in_a_spreadsheet(named):
     for name in ("scores.csv", "differences.csv"):
         arms = {row[key] for row in table(named / name) for key in ("arm", "minus_arm") if key in row}
-        assert arms >= {f"'{NAMES[0]}", *NAMES[1:]}
+        assert arms >= {"'=HYPERLINK(\"x\");'+1", *NAMES[1:]}
 
 
 def test_names_stay_text_in_latex(named):
@@ -205,7 +205,7 @@ def test_the_report_claims_no_more_than_the_models_record_shows(origin, read, sa
     entry = made(tmp_path, "aware", probes=draw_probes(0, 1), origin={"name": "m", **origin}, about=about)
     markdown = write_report([entry], tmp_path / "report")
     assert said in markdown
-    assert ("none of PubMedQA's" in markdown) == (said == CLEARED)
+    assert (f"none of {ASKED}" in markdown) == (said == CLEARED)
     assert bool(warnings_of(markdown)) == (not said.startswith(("The training", "No record")))
 
 
