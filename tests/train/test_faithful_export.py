@@ -66,6 +66,11 @@ def test_a_change_that_bf16_holds_is_exported_in_bf16(short_run, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(output).dtype == torch.bfloat16
     assert (start - heldout_loss(config, reference_model(output))) / (start - end) == approx(1, abs=0.05)
 
+    (tmp_path / "run/start/base_sample.safetensors").unlink()  # as in a run of an earlier release
+    assert read_manifest(export_model(config.output, output))["dtype"] == "bfloat16"
+    unknown_base = export_model(config.output, output, base=tmp_path)
+    assert read_manifest(unknown_base)["dtype"] == "float32"
+
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("Float16", torch.float16)])
 def test_the_type_can_be_chosen(name, dtype, short_run, tmp_path):

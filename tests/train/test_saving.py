@@ -13,6 +13,7 @@ from cite_megatron.train import loop, saving
 from cite_megatron.train.checkpoints import Checkpoints
 from cite_megatron.train.export import export_model
 from cite_megatron.train.loop import train_model
+from tests.train import work
 from tests.train.oracles import assert_same_bits, curve, exported_tensors, stored_tensors
 
 
@@ -109,3 +110,8 @@ def test_a_containers_limit_counts_as_the_hosts_memory(tmp_path):
     (group / "memory.max").write_text("5000\n")
     (group / "memory.stat").write_text("anon 1000\nfile 3000\nshmem 500\n")
     assert saving.free_memory_bytes(tmp_path) == 3500
+
+
+def test_a_disk_that_fills_under_tensorboard_gives_one_error_that_names_the_file(configure, ranks, tmp_path):
+    (outcome,) = ranks.attempt(1, work.with_full_disk, work.report_steps, [configure(tmp_path), 500], 2000)
+    assert isinstance(outcome.error, OSError) and "events.out.tfevents" in outcome.error.filename

@@ -4,7 +4,7 @@ import os
 import resource
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from unittest.mock import patch
 
 import torch
@@ -18,6 +18,7 @@ from cite_megatron.model.pretrained import Pretrained
 from cite_megatron.train import tensor_files
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.loop import train_model
+from cite_megatron.train.metrics import Metrics
 from cite_megatron.train.processes import joined_processes
 from cite_megatron.train.saving import Saver
 from cite_megatron.train.trainer import Trainer, start_trainer
@@ -148,3 +149,10 @@ def error_line(arguments):
         main(arguments)
     except SystemExit as end:
         raise CiteMegatronError(end.code) from None
+
+
+def report_steps(config, count):
+    with joined_processes() as processes, closing(Metrics(config, 0, processes)) as metrics:
+        for step in range(1, count):
+            metrics.report({"step": step})
+        metrics.flush()
