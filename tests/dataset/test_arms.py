@@ -164,7 +164,7 @@ def sentence(citing, cited):
 def full_texts(papers, tmp_path_factory):
     """A corpus in which one paper in four has a full text, with a sentence for each reference."""
     folder = tmp_path_factory.mktemp("full")
-    made.write_corpus(folder, papers)
+    made.write_corpus(folder, {id: {**paper, "pmid": id} for id, paper in papers.items()})
     cites = {id: sorted(set(papers[id]["references"]) - {id}) for id in list(papers)[::4]}
     for id, cited in cites.items():
         body = "".join(

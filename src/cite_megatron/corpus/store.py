@@ -123,11 +123,9 @@ class Corpus:
         return found
 
     def with_pmids(self, pmids: Sequence[str]) -> NDArray[np.int64]:
-        """The papers that claim any of these as a PMID, in order. A table's own number is not one."""
+        """The papers that claim any of these as a PMID, in order. An id does unless its paper gives one."""
         asked = IdIndex(id_keys(clean_ids(pmids)))
         listed = np.flatnonzero(asked.find(self.keys) != ABSENT)
-        for start, end in self.manifest.get("own_numbers", ()):
-            listed = listed[(listed < start) | (listed >= end)]
         claiming = []
         for file in self._id_files(only=self.manifest.get("pmid_files")):
             table = file.read(["node", "key", "kind"])

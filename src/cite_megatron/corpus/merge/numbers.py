@@ -30,15 +30,13 @@ _CHANCE = 1e-4  # at most, that a table's own numbers pass for PMIDs
 _BUNCHING = 10  # PMIDs may lie so many times as close as an even spread puts them
 
 
-def settle_numbers(records: Records, parts: Sequence[Part], spans: Spans) -> set[str]:
-    """Marks the numbers that prove to be PMIDs. `parts` are by name, as `records.file` counts them.
-
-    Returns the parts that give PMIDs apart from their numbers, which are therefore their own.
-    """
+def settle_numbers(records: Records, parts: Sequence[Part], spans: Spans) -> None:
+    """Marks the numbers that prove to be PMIDs. `parts` are by name, as `records.file` counts them."""
     numbered = (records.kind == OTHER_KIND) & is_number(records.key)
     if not numbered.any():
-        return set()
+        return
     _refuse_rival_tables(records, numbered, parts)
+    # The tables that give PMIDs apart from their numbers, which are therefore their own.
     own = set(np.unique(records.file[records.ids(PMID_KIND, numbered)[0]]).tolist())
     others = (records.source != Source.LINKS) & ~np.isin(records.file, np.unique(records.file[numbered]))
     holders, pmids = records.ids(PMID_KIND, others)
@@ -46,10 +44,10 @@ def settle_numbers(records: Records, parts: Sequence[Part], spans: Spans) -> set
     published = np.unique(records.file[others & (records.source != Source.TABLE)]).tolist()
     with_pmids = {*published, *np.unique(records.file[holders]).tolist()}
     if not with_pmids:
-        return {parts[file].name for file in own}
+        return
 
     is_met = numbered & (IdIndex(pmids).find(records.key, 1) != ABSENT)
-    alike = _have_same_papers(records, np.flatnonzero(is_met), holders, pmids, spans)
+    alike = _have_same_papers(records, is_met, holders, pmids, spans)
     unknown = set(np.unique(records.file[numbered]).tolist()) - alike.keys() - own
     alike |= _beyond_chance({file: parts[file] for file in unknown}, [parts[file] for file in with_pmids])
     meets_new_source = bool(published) and not any(parts[file].is_earlier for file in published)
@@ -64,19 +62,19 @@ def settle_numbers(records: Records, parts: Sequence[Part], spans: Spans) -> set
             numbered &= ~rows
     if numbered.any():
         _refuse_mixed_numbers(records, numbered, pmids, with_pmids, parts)
-    return {parts[file].name for file in own}
 
 
 def _have_same_papers(
-    records: Records, met: Places, holders: Places, pmids: Keys, spans: Spans
+    records: Records, is_met: Mask, holders: Places, pmids: Keys, spans: Spans
 ) -> dict[int, bool]:
     """For each table whose numbers are PMIDs of known papers: whether most have their DOI, title or text."""
+    met = np.flatnonzero(is_met).astype(np.uint32)
     tables = np.split(met, np.flatnonzero(np.diff(records.file[met])) + 1)
     samples = [rows[:: len(rows) // _COMPARED_PAPERS + 1] for rows in tables if len(rows)]
     sampled = np.concatenate([met[:0], *samples])
     is_compared = np.isin(pmids, records.key[sampled])
     signs = _signs(records, np.union1d(sampled, holders[is_compared]), spans)
-    of_pmid = defaultdict(set)
+    of_pmid: dict[int, set[object]] = defaultdict(set)
     for holder, pmid in zip(holders[is_compared], pmids[is_compared], strict=True):
         of_pmid[pmid] |= signs[holder]
     votes = defaultdict(list)
@@ -156,7 +154,7 @@ def _refuse_rival_tables(records: Records, numbered: Mask, parts: Sequence[Part]
         differs = again & (ids != ids[first])
         differing, shared = (np.bincount(files[each], minlength=len(parts)) for each in (differs, again))
         # One that differs may be a correction.
-        for file in np.flatnonzero((differing > 1) & (2 * differing > shared)):
+        for file in np.flatnonzero((differing > 1) & (2 * differing > shared)).tolist():
             other = parts[files[first][differs & (files == file)][0]]
             raise _refusal(parts[file], f"{other.label} has the same for papers with other {name}", True)
 

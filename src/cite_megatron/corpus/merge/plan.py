@@ -41,7 +41,6 @@ class Plan:
     keys: Keys  # of each node
     years: dict[str, int]
     deletions: int
-    own_numbers: list[tuple[int, int]]  # the ranges of nodes whose ids are known to be no PMIDs
 
 
 def plan_corpus(parts: Sequence[Part], threads: int) -> Plan:
@@ -57,7 +56,7 @@ def plan_corpus(parts: Sequence[Part], threads: int) -> Plan:
     columns["file"] = np.repeat(np.array([files[chunk.part] for chunk in chunks], np.uint32), np.diff(bounds))
     records = Records(**columns, claims=_claims(chunks, bounds))
     spans = list(zip(chunks, map(slice, bounds, bounds[1:]), strict=True))
-    numbered = settle_numbers(records, by_name, spans)
+    settle_numbers(records, by_name, spans)
     fates, groups, speaks = decide(records, deleted["key"], threads)
 
     spans.sort(key=lambda span: (not span[0].has("passages"), files[span[0].part]))
@@ -86,13 +85,11 @@ def plan_corpus(parts: Sequence[Part], threads: int) -> Plan:
         gives = (records.lacks[rows] != 0) & (years[rows] != 0) & (citing[rows] != ABSENT)
         given[citing[rows][gives]] = years[rows][gives]
     counts = np.bincount(np.where(years[papers], years[papers], given))
-    starts = np.cumsum([0, *map(len, by_chunk)]).tolist()
     return Plan(
         plans,
         records.key[papers],
         {str(year or "unknown"): int(counts[year]) for year in np.flatnonzero(counts)},
         int(np.count_nonzero(records.deletion)) + len(deleted["key"]),
-        [(starts[at], starts[at + 1]) for at, (chunk, _) in enumerate(spans) if chunk.part in numbered],
     )
 
 

@@ -65,8 +65,6 @@ def merge_parts(
     stored = {"graph": graph["checksums"], "shards": shards, "passage_files": passages}
     if aliases.files:
         stored["id_files"] = aliases.files
-    if plan.own_numbers:
-        stored["own_numbers"] = plan.own_numbers
     body = {"fingerprint": fingerprint(stored), **summary, "years": plan.years, **origin, **stored}
     write_sealed(folder, "corpus", body | {"pmid_files": aliases.pmid_files})
     return summary

@@ -35,9 +35,9 @@ def _add_entries(reading: Reading, lines: list[str]) -> None:
     library = bibtexparser.parse_string("".join(lines))
     entries = library.entries
     for block in library.failed_blocks:
-        if block.ignore_error_block is None:
+        if not isinstance(block.ignore_error_block, bibtexparser.model.Entry):
             cause = getattr(block.error, "abort_reason", block.error)
-            raise BadValue(f"not valid BibTeX ({str(cause).strip()}); fix the entry", line=block.start_line)
+            raise BadValue(f"not valid BibTeX ({str(cause).strip()}); fix the entry", block.start_line or 0)
         entries.append(block.ignore_error_block)  # it only repeats a key
     for entry in entries:
         fields = {field.key.lower(): str(field.value) for field in entry.fields}

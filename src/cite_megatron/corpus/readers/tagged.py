@@ -75,7 +75,8 @@ def _add_medline(reading: Reading, lines: list[str]) -> None:
 
 def _fields(dialect: type[rispy.RisParser], lines: list[str]) -> Fields:
     """Only lines are taken from rispy. Its records lose a repeated tag, and vanish if they have no end."""
-    parser, pieces = dialect(), defaultdict(list)
+    parser = dialect()
+    pieces: dict[str, list[list[str]]] = defaultdict(list)
     for line in lines:
         tag, content = parser.parse_line(line)
         if tag == parser.END_TAG:
