@@ -19,10 +19,10 @@ from cite_megatron.settings import load_config
 from cite_megatron.train import loop, saving, selfcheck
 from cite_megatron.train.bench import Bench
 from cite_megatron.train.config import TrainConfig
+from cite_megatron.train.megatron import megatron_started
 from cite_megatron.train.memory import estimate_memory
 from cite_megatron.train.metrics import Metrics
 from cite_megatron.train.processes import joined_processes
-from cite_megatron.train.megatron import megatron_started
 
 # A phase lasts until the next begins, so a step includes all that the loop does after it.
 _PHASES = {"step": (loop.Trainer, "step"), "held-out check": (loop.Trainer, "sample_losses")}

@@ -82,5 +82,7 @@ def test_released_runs_keep_the_defaults_of_their_release(stored):
     adapters = {name: value.clone() for name, value in stored_tensors(Path("adapter")).items()}
     assert_same_bits(stored_tensors(export_model("lora", "adapter", format="adapter")), adapters)
     export_model(*Path("study/runs").glob("*/"), "megatron", format="megatron")
-    train_model(lora := TrainConfig(**stored, output="lora", steps=3, lora={"rank": 2, "targets": ["v_proj"]}))
+    train_model(
+        lora := TrainConfig(**stored, output="lora", steps=3, lora={"rank": 2, "targets": ["v_proj"]})
+    )
     assert began_with(lora) == (1, 2e-5) and len(curve(lora)) == 3

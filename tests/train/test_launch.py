@@ -1,4 +1,4 @@
-"""The example scripts, started as their comments say, train what one plain process trains, and save on SIGTERM."""
+"""The example scripts, started as they say, train what one plain process trains, and save on SIGTERM."""
 
 import os
 import socket

@@ -19,9 +19,9 @@ from cite_megatron.model.batch import Row
 from cite_megatron.model.execution import Adapters, Execution
 from cite_megatron.train import bench, selfcheck
 from cite_megatron.train.loop import train_model
+from cite_megatron.train.megatron import megatron_started
 from cite_megatron.train.processes import joined_processes
 from cite_megatron.train.selfcheck import Selection
-from cite_megatron.train.megatron import megatron_started
 from cite_megatron.train.trials import Trial
 from tests.model.emulation import emulated_gpu
 from tests.train import work

@@ -30,7 +30,9 @@ class PackedSelfAttention(SelfAttention):
         self.across_heads = None
         if family.qk_norm == "all heads":
             groups = self.num_query_groups_per_partition
-            self.across_heads = NormsAcrossHeads(config, self.num_attention_heads_per_partition, groups, self.pg_collection.tp)
+            self.across_heads = NormsAcrossHeads(
+                config, self.num_attention_heads_per_partition, groups, self.pg_collection.tp
+            )
 
     @property
     def head_norms(self) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -78,8 +80,12 @@ class NormsAcrossHeads(torch.nn.Module):
         query, key, value = groups.split([groups.shape[2] - 2, 1, 1], dim=2)
         means = torch.stack([part.float().square().mean((1, 2, 3)) for part in (query, key)])
         # The ranks' sum goes into every rank's heads, so its gradient is their sum too.
-        means = tensor_parallel.reduce_from_tensor_model_parallel_region(means / self._ranks.size(), self._ranks)
-        factors = (tensor_parallel.copy_to_tensor_model_parallel_region(means, self._ranks) + self._eps).rsqrt()
+        means = tensor_parallel.reduce_from_tensor_model_parallel_region(
+            means / self._ranks.size(), self._ranks
+        )
+        factors = (
+            tensor_parallel.copy_to_tensor_model_parallel_region(means, self._ranks) + self._eps
+        ).rsqrt()
         normalized = (
             (part * factor.view(-1, 1, 1, 1) * weight.view(part.shape[1:])).to(groups.dtype)
             for part, factor, weight in zip((query, key), factors, (self.query, self.key), strict=True)

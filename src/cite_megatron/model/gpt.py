@@ -15,12 +15,12 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.batch import MicroBatch
 from cite_megatron.model.execution import Execution
+from cite_megatron.model.linear import ColumnLinear, RowLinear
 from cite_megatron.model.lora import Adapter, add_adapters
 from cite_megatron.model.loss import HeadLoss
 from cite_megatron.model.mapping import Block, padded_vocabulary, parameter_blocks
 from cite_megatron.model.rope import Rope
 from cite_megatron.model.spec import block_spec, transformer_config, tune_engine_layers
-from cite_megatron.model.linear import ColumnLinear, RowLinear
 
 
 class PackedGPT(LanguageModule):
@@ -28,14 +28,18 @@ class PackedGPT(LanguageModule):
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, architecture: Architecture, execution: Execution, groups: Any, batch_tokens: int) -> None:
+    def __init__(
+        self, architecture: Architecture, execution: Execution, groups: Any, batch_tokens: int
+    ) -> None:
         config = transformer_config(architecture, execution, batch_tokens)
         super().__init__(config, groups)
         self.pre_process, self.post_process = groups.pp.rank() == 0, groups.pp.rank() == groups.pp.size() - 1
         self.share_embeddings_and_output_weights = architecture.tied
         vocabulary = padded_vocabulary(architecture, execution.tensor_parallel)
         if self.pre_process:
-            self.embedding = LanguageModelEmbedding(config, vocabulary, batch_tokens, "none", tp_group=groups.tp)
+            self.embedding = LanguageModelEmbedding(
+                config, vocabulary, batch_tokens, "none", tp_group=groups.tp
+            )
         ends = {"pre_process": self.pre_process, "post_process": self.post_process}
         self.decoder = TransformerBlock(config, block_spec(config, groups), **ends, pg_collection=groups)
         if self.post_process:

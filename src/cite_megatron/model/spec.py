@@ -108,10 +108,10 @@ def block_spec(config: Any, groups: Any) -> TransformerBlockSubmodules:
 
 
 def tune_engine_layers(layers: Any, recast_layers: int) -> None:
-    """Has Transformer Engine add weight gradients inside its GEMMs. megatron's switch for that demands apex."""
+    """Has Transformer Engine add weight gradients in its GEMMs. megatron's switch for that demands apex."""
     for number, layer in enumerate(layers):
         attention, mlp = layer.self_attention, layer.mlp
         for linear in (attention.linear_qkv, attention.linear_proj, mlp.linear_fc1, mlp.linear_fc2):
-            # Each is read first, so that a release which renames one fails its trial instead of running slowly.
+            # Each is read first, so a release that renames one fails its trial instead of running slowly.
             linear.fuse_wgrad_accumulation |= True
             linear.disable_parameter_transpose_cache |= number < recast_layers

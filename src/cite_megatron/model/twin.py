@@ -19,9 +19,13 @@ class PlainTwin(PackedGPT):
     It recomputes every layer, since plain layers keep more than the plan has room for.
     """
 
-    def __init__(self, architecture: Architecture, execution: Execution, groups: Any, batch_tokens: int) -> None:
+    def __init__(
+        self, architecture: Architecture, execution: Execution, groups: Any, batch_tokens: int
+    ) -> None:
         layers = architecture.layers // execution.pipeline_parallel
-        super().__init__(architecture, replace(execution.plain(), recompute_layers=layers), groups, batch_tokens)
+        super().__init__(
+            architecture, replace(execution.plain(), recompute_layers=layers), groups, batch_tokens
+        )
         self._by_place = [(blocks, parameter) for parameter, blocks in self.blocks()]
         for parameter in self.parameters():
             parameter.data = parameter.new_empty(0)

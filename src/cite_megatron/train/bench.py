@@ -39,7 +39,9 @@ _ENGINE_KERNELS = {
 class Bench:
     """Making one computes the reference, and runs nothing of the candidate's."""
 
-    def __init__(self, architecture: Architecture, execution: Execution, groups: Any, row_tokens: int) -> None:
+    def __init__(
+        self, architecture: Architecture, execution: Execution, groups: Any, row_tokens: int
+    ) -> None:
         self._groups = groups
         self._candidate, self._row_tokens = execution, row_tokens
         self._real_layers = architecture.layers // execution.pipeline_parallel

@@ -11,20 +11,20 @@ from cite_megatron.errors import DivergedError, StoppedError
 from cite_megatron.progress import counted, log, progress
 from cite_megatron.results import locked
 from cite_megatron.stopping import stop_requests
+from cite_megatron.train.backends import choose_execution
+from cite_megatron.train.batches import prefetched
 from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
 from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.hardware import Hardware
+from cite_megatron.train.heldout import HeldoutChecks
+from cite_megatron.train.inputs import RunInputs
 from cite_megatron.train.metrics import Metrics, require_loggers
 from cite_megatron.train.processes import Processes, joined_processes
 from cite_megatron.train.run import Run, loss_warning, released_files
-from cite_megatron.train.saving import Saver, check_disk, diverged
-from cite_megatron.train.tensor_files import load_state
-from cite_megatron.train.backends import choose_execution
-from cite_megatron.train.batches import prefetched
-from cite_megatron.train.heldout import HeldoutChecks
-from cite_megatron.train.inputs import RunInputs
 from cite_megatron.train.run_writer import RunWriter
+from cite_megatron.train.saving import Saver, check_disk, diverged
 from cite_megatron.train.start import loaded_trainer
+from cite_megatron.train.tensor_files import load_state
 from cite_megatron.train.trainer import GlobalBatch, StepResult, Trainer, trained_shapes
 
 

@@ -46,7 +46,9 @@ def megatron_started(execution: Execution) -> Iterator[ProcessGroupCollection]:
 
 def _process_groups(execution: Execution) -> ProcessGroupCollection:
     """Neighbouring ranks share a layer, as in megatron's own order, since they talk the most."""
-    grid = torch.arange(dist.get_world_size()).view(execution.pipeline_parallel, -1, execution.tensor_parallel)
+    grid = torch.arange(dist.get_world_size()).view(
+        execution.pipeline_parallel, -1, execution.tensor_parallel
+    )
 
     def group(ranks: torch.Tensor) -> Any:
         """This rank's, among those of the last dimension."""
@@ -143,7 +145,9 @@ def bucket_size(model: Any, replicas: int) -> int:
     return next(itertools.filterfalse(splits_the_beginning, itertools.count(least, least // 8)))
 
 
-def run_schedule(model: Any, groups: Any, forward: Callable[..., Any], batches: list[Any], **options: Any) -> Any:
+def run_schedule(
+    model: Any, groups: Any, forward: Callable[..., Any], batches: list[Any], **options: Any
+) -> Any:
     """Passes micro-batches through the pipeline's stages, and back unless `forward_only`."""
     if groups.pp.size() > 1:
         options["p2p_communicator"] = P2PCommunicator(groups.pp, model.config)

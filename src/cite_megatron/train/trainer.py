@@ -21,10 +21,10 @@ from cite_megatron.model.lora import initial_values
 from cite_megatron.model.mapping import Block, adapter_shapes, tensor_shapes
 from cite_megatron.model.pretrained import StoredTensor, copy_blocks
 from cite_megatron.model.twin import PlainTwin, sampled_gradient
-from cite_megatron.train.megatron import Replicated, megatron_started, run_schedule
 from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.cpu import tensors_pass_for_cuda
 from cite_megatron.train.gap import Gap, gap_of, products
+from cite_megatron.train.megatron import Replicated, megatron_started, run_schedule
 from cite_megatron.train.optimizer import Optimizer
 
 

@@ -19,7 +19,7 @@ from typing import Any
 from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.execution import Execution
 from cite_megatron.train.hardware import ENGINE
-from cite_megatron.train.processes import Processes, joined_processes, import_megatron
+from cite_megatron.train.processes import Processes, import_megatron, joined_processes
 from cite_megatron.workers import open_dedicated
 
 # For the reference, and again for the candidate. It allows for compiling, and stays under the ten minutes
