@@ -109,7 +109,7 @@ def load_config(
 def from_dict(kind: type[Config], values: Mapping[str, Any], source: str | None = None) -> Config:
     """`source` says where the values stand, for an error in one of them."""
     try:
-        arguments = _validated("", values, _adapter(_fields, kind))
+        arguments = _validated("", values, _adapter(_fields, typing.cast(type, kind)))
     except SettingsError as error:
         raise SettingsError(f"{source}: {error}" if source else str(error)) from None
     return kind(**arguments)
