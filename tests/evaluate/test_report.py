@@ -143,6 +143,12 @@ def test_names_stay_text_in_a_spreadsheet(named):
         assert arms >= {"'=HYPERLINK(\"x\");'+1", *NAMES[1:]}
 
 
+def test_arms_that_rank_every_pair_alike_are_not_said_to_detect_any_difference(tmp_path):
+    entries = [made(tmp_path, arm, correct={}, probes=draw_probes(0, 1)) for arm in ("base", "aware")]
+    markdown = write_report(entries, tmp_path / "report")
+    assert "+0.000 AUC" in markdown and "would be detected" not in markdown
+
+
 def test_names_stay_text_in_latex(named):
     source = (named / "report.tex").read_text()
     assert r"\$i\textasciicircum{}2\$ \textbackslash{}input\{j\} 5\% \#k" in source and "\n{[}first" in source

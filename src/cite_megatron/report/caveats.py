@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cite_megatron.evaluate.config import PUBLISHED_SIZES
+from cite_megatron.evaluate.config import PAIR_PROBES, PUBLISHED_SIZES
 from cite_megatron.evaluate.measures import favourite_share
 from cite_megatron.report.comparison import Comparison
 from cite_megatron.report.document import Text
@@ -26,7 +26,8 @@ def _limits(group: Comparison) -> Iterator[str]:
     cut, firsts = {}, {}
     for _, scores in group.members:
         for task, rows in scores.outcomes.items():
-            title, whole = label_of(task).title, (scores.limited or {}).get(task)
+            title = "Pair probes" if task == PAIR_PROBES else label_of(task).title
+            whole = (scores.limited or {}).get(task)
             if scores.limited is None and len(rows) < PUBLISHED_SIZES.get(task, 0):
                 firsts[task] = f"{title} ({len(rows):,} of {PUBLISHED_SIZES[task]:,})"
             elif task in (scores.limited or {}):

@@ -51,7 +51,7 @@ def _finding(contrast: Contrast, headline: str) -> Text:
         f"{'p' if p == found.p else 'corrected p'} {relation}).",
         "This can be told from noise." if told else "This cannot be told from noise.",
     ]
-    if math.isfinite(found.detectable):
+    if 0 < found.detectable < math.inf:  # it is 0 where no question differs, which shows no power
         size = f"{label.figure(found.detectable)} {label.unit}"
         sentences.append(f"A true difference of {size} would be detected four times in five.")
     else:
