@@ -21,7 +21,7 @@ from cite_megatron.corpus.merge.parts import write_part
 from cite_megatron.corpus.merge.write import merge_parts
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.store.reader import Dataset
-from cite_megatron.results import locked, publish
+from cite_megatron.folders.results import locked, publish
 from cite_megatron.workers import open_executor, worker_count
 
 _PAPERS_PER_PAIR = 6  # 4 million pairs from PubMed's 25 million abstracts

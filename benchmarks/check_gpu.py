@@ -19,14 +19,13 @@ import train_throughput
 from training.findings import Finding, print_findings, records
 from training.workload import Workload, architecture_of
 
-from cite_megatron.durable import write_json
+from cite_megatron.folders.durable import write_json
+from cite_megatron.hardware import Hardware, import_megatron
 from cite_megatron.model.execution import Execution
-from cite_megatron.train.backends import name_of
-from cite_megatron.train.config import TrainSettings
+from cite_megatron.plan.candidates import name_of
+from cite_megatron.processes import Processes, joined_processes
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.train.doctor import examine_machine
-from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import Processes, import_megatron, joined_processes
-from cite_megatron.train.selfcheck import Selection
 
 
 def check_backends(
@@ -36,7 +35,9 @@ def check_backends(
     from training.checks import Checker
     from training.race import available_backends
 
-    hardware = Hardware.of(processes.device)
+    from cite_megatron.train.selfcheck import Selection
+
+    hardware = Hardware.here()
     if hardware.is_gpu:
         # Layers of the real size, with a smaller vocabulary, which keeps the checkpoints at 4 GB.
         shape = architecture_of("llama-3.2-3b", num_hidden_layers=2, vocab_size=32_011)
@@ -55,7 +56,7 @@ def check_backends(
         if not hardware.is_gpu:
             yield name, checker.check(Execution(hardware.device, settings.precision))
             return
-        selection = Selection.of(settings, shape, hardware, processes, work.row_tokens)
+        selection = Selection.of(work.job(settings), processes)
         chosen, trials = selection.fastest().execution, selection.trials
         dropped.update({name_of(trial.execution): trial.failure for trial in trials if trial.failure})
         yield name, checker.check(chosen)
@@ -84,7 +85,7 @@ def main(arguments: list[str] | None = None) -> None:
             parser.error("start it with python, not torchrun; train_throughput.py measures layouts")
         if not options.only:
             print(examine_machine())
-        device = f"1 x {Hardware.of(processes.device).name}"
+        device = f"1 x {Hardware.here().name}"
         report: dict[str, Any] = {"device": device, "checks": {}, "dropped": {}}
         for name, findings in check_backends(processes, options.only, report["dropped"]):
             print(f"\n{name}")

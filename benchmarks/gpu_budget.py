@@ -22,13 +22,13 @@ import torch
 from training.workload import MODELS, Workload, architecture_of
 
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.hardware import Hardware, import_megatron
 from cite_megatron.model.batch import Row, count_work
+from cite_megatron.plan.candidates import describe
+from cite_megatron.plan.memory import estimate_memory
+from cite_megatron.processes import Processes, joined_processes
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.settings import load_config
-from cite_megatron.train.backends import choose_execution, describe
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.memory import estimate_memory
-from cite_megatron.train.processes import Processes, import_megatron, joined_processes
 
 # What an H100 is assumed to sustain. Its data sheet has 989 TFLOP/s in BF16, 1,979 in FP8 and 3.35 TB/s.
 # An FP8 GEMM that sums in full precision, as those of the backward pass must, is reported to be 10 to 20%
@@ -116,12 +116,12 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
 
     from cite_megatron.train.trainer import start_trainer
 
-    settings, hardware = load_config(TrainSettings, None, options.settings), Hardware.of(processes.device)
+    settings, hardware = load_config(TrainSettings, None, options.settings), Hardware.here()
     shape = architecture_of(
         options.model, **({"num_hidden_layers": options.layers} if options.layers else {})
     )
     work = Workload(shape, settings, ROW_TOKENS, hardware, processes)
-    execution = choose_execution(settings, shape, hardware, processes.count, ROW_TOKENS)
+    execution = work.job(settings).execution
     micro_rows = execution.micro_rows
     replicas = processes.count // (execution.tensor_parallel * execution.pipeline_parallel)
     typical = work.rows(0, 512)

@@ -30,7 +30,7 @@ from cite_megatron.corpus.merge.parts import Part, write_part
 from cite_megatron.corpus.merge.write import merge_parts, write_graph
 from cite_megatron.corpus.readers.formats import read_file
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.results import staged
+from cite_megatron.folders.results import staged
 from cite_megatron.workers import open_executor, worker_count
 
 _BATCH_EDGES = 1 << 20

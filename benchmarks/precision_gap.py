@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 
 from cite_megatron.dataset.store.reader import Dataset
+from cite_megatron.hardware import import_megatron
 from cite_megatron.model.execution import Execution
-from cite_megatron.model.pretrained import Pretrained
-from cite_megatron.train.config import TrainSettings
+from cite_megatron.pretrained.files import Pretrained
+from cite_megatron.processes import joined_processes
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.train.gap import gap_of, products
-from cite_megatron.train.processes import import_megatron, joined_processes
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=3)
     options = parser.parse_args()
     import_megatron()
-    from cite_megatron.train.batches import PackedRows
+    from cite_megatron.plan.rows import PackedRows
     from cite_megatron.train.trainer import start_trainer
 
     model, dataset = Pretrained.open(options.model), Dataset.open(options.data)

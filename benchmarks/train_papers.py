@@ -26,13 +26,12 @@ from training.findings import Finding, print_findings, records
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from cite_megatron.dataset.store.reader import Dataset
-from cite_megatron.durable import write_json
 from cite_megatron.errors import CiteMegatronError
-from cite_megatron.model.pretrained import Pretrained
-from cite_megatron.train.export import export_model
-from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import import_megatron
-from cite_megatron.train.run import BASELINE, METRICS, Run, read_steps
+from cite_megatron.export.stage import export_model
+from cite_megatron.folders.durable import write_json
+from cite_megatron.hardware import Hardware, import_megatron
+from cite_megatron.pretrained.files import Pretrained
+from cite_megatron.run.record import BASELINE, METRICS, Run, read_steps
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "pretrain_llama_cite.sh"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -74,7 +73,7 @@ def train(arguments: list[str], run: Path, stop: bool) -> None:
 
 @torch.no_grad()
 def heldout_loss_in_transformers(model_folder: Path, data: Path) -> float:
-    from cite_megatron.train.batches import PackedRows
+    from cite_megatron.plan.rows import PackedRows
 
     model = AutoModelForCausalLM.from_pretrained(model_folder).to(DEVICE)
     rows = PackedRows(Dataset.open(data), "aware", heldout=True, vocabulary=model.config.vocab_size)
@@ -125,7 +124,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--scratch", type=Path, metavar="DIR", help="where the files lie until the end")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here after each stage")
     options = parser.parse_intermixed_args(arguments)
-    report: dict[str, Any] = {"device": f"1 x {Hardware.of(DEVICE).name}", "seconds": {}}
+    report: dict[str, Any] = {"device": f"1 x {Hardware.here().name}", "seconds": {}}
     try:
         import_megatron()
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:

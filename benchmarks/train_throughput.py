@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from training.workload import MODELS, Workload, architecture_of
 
-from cite_megatron.durable import write_json
 from cite_megatron.errors import CiteMegatronError, SettingsError, UnsupportedError
+from cite_megatron.folders.durable import write_json
+from cite_megatron.hardware import Hardware, import_megatron
+from cite_megatron.processes import Processes, joined_processes
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.settings import load_config
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import Processes, import_megatron, joined_processes
 
 _COLUMNS = {
     "tokens_per_second": ("tokens/s", "{:,.0f}"),
@@ -60,7 +60,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def run(options: argparse.Namespace, processes: Processes) -> dict[str, Any]:
     from training.race import contenders, measure
 
-    hardware = Hardware.of(processes.device)
+    hardware = Hardware.here()
     batch_rows = (32 if hardware.is_gpu else 2) * processes.count
     settings = load_config(TrainSettings, None, [f"batch_rows={batch_rows}", *options.settings])
     if settings.step_rows % processes.count:

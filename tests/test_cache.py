@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from cite_megatron.cli.app import main
-from cite_megatron.results import staged, write_manifest
+from cite_megatron.folders.results import staged, write_manifest
 from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_tokenizer
 
@@ -84,7 +84,9 @@ def test_the_entries_used_last_are_kept(command, tmp_path, size, kept):
 
 def test_an_entry_that_a_running_command_uses_is_kept(command, tmp_path):
     used, idle = write_entry(tmp_path, 1, 10), write_entry(tmp_path, 2, 10)
-    program = f"import cite_megatron.cache as c; c.cache_entry('blend', {used.name!r}, {str(tmp_path)!r})"
+    program = (
+        f"import cite_megatron.folders.cache as c; c.cache_entry('blend', {used.name!r}, {str(tmp_path)!r})"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", f"{program}; input('ready\\n')"], **pipes) as user:
         user.stdout.readline()

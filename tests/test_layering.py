@@ -1,8 +1,10 @@
 """Imports run one way, and the heavy libraries load only where they are needed."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -13,17 +15,20 @@ from tests.train.tiny import write_tiny_tokenizer
 PACKAGE = Path(__file__).parent.parent / "src" / "cite_megatron"
 # A part imports only parts that stand on an earlier line.
 LAYERS = [
-    {"errors", "progress", "folders", "_native"},
-    {"checksums", "durable", "stopping", "spelling"},
-    {"ownership", "provenance", "settings", "hub"},
-    {"results", "workers"},
-    {"cache", "tables"},
-    {"corpus", "model"},
-    {"dataset"},
+    {"errors", "progress", "_native"},
+    {"stopping", "spelling", "hardware"},
+    {"settings", "processes"},
+    {"folders", "hub"},
+    {"workers", "tables"},
+    {"corpus", "pretrained"},
+    {"dataset", "model"},
     {"reading"},
+    {"run"},
+    {"export"},
+    {"plan"},
     {"train"},
     {"evaluate"},
-    {"finetune", "report"},
+    {"report"},
     {"study"},
     {"cli"},
     {"__init__", "__main__"},
@@ -50,7 +55,25 @@ def test_imports_run_one_way():
     assert upward == []
 
 
-@pytest.mark.parametrize(("library", "users"), [("megatron", {"model", "train"}), ("lm_eval", {"evaluate"})])
+def test_no_file_imports_itself_by_any_way_round():
+    """Imports inside functions and those for type checking count too."""
+    needs = defaultdict(set)
+    for file, _, names in imports():
+        if names[0] == "cite_megatron":
+            modules = (PACKAGE.joinpath(*names[1:end]).with_suffix(".py") for end in (-1, None))
+            needs[file].update(module for module in modules if module.exists())
+    graphlib.TopologicalSorter(needs).prepare()
+    assert PACKAGE / "train/trainer.py" in needs[PACKAGE / "train/loop.py"]
+
+
+def test_a_folder_can_be_taken_in_at_a_glance():
+    modules = Counter(file.parent for file in PACKAGE.rglob("[!_]*.py"))
+    assert {folder: count for folder, count in modules.items() if count > 15} == {}
+
+
+@pytest.mark.parametrize(
+    ("library", "users"), [("megatron", {"hardware", "model", "plan", "train"}), ("lm_eval", {"evaluate"})]
+)
 def test_a_library_is_used_only_by_its_own_stage(library, users):
     assert {part for _, part, names in imports() if names[0] == library} == users
 

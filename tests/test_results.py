@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cite_megatron.errors import DamagedError, InputError, InUseError, NewerFormatError
-from cite_megatron.ownership import LEDGER
-from cite_megatron.results import (
+from cite_megatron.folders.ownership import LEDGER
+from cite_megatron.folders.results import (
     FORMAT_VERSIONS,
     atomic_file,
     claim,

@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from cite_megatron.model.batch import Row
 from cite_megatron.model.execution import Execution
+from cite_megatron.run.tensors import write_pieces
 from cite_megatron.train.bench import GRADIENT_LIMITS, LOSS_LIMITS
-from cite_megatron.train.tensor_files import load_state, save_state
+from cite_megatron.train.saving import load_state, owned_pieces
 from cite_megatron.train.trainer import Trainer, start_trainer
 from training.findings import Finding
 from training.workload import Workload
@@ -56,7 +57,7 @@ class Checker:
             with self._trainer(execution) as trainer:
                 findings = [self._isolation(trainer), *self._against_reference(trainer)]
                 findings += self._learning(trainer)
-                save_state(trainer, Path(folder), TRACKED_STEPS + 1, self._work.processes)
+                write_pieces(Path(folder), owned_pieces(trainer, TRACKED_STEPS + 1), self._work.processes)
                 saved = _state(trainer)
                 unbroken = [trainer.step(self._batch(step)).loss for step in (100, 101)]
                 if execution.device.type == "cuda":

@@ -24,7 +24,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from cite_megatron.model.batch import NO_TARGET, MicroBatch, Row, pack
-from cite_megatron.train.cpu import megatron_on_cpu, tensors_pass_for_cuda
+from cite_megatron.train.megatron import megatron_on_cpu, tensors_pass_for_cuda
 from training.workload import Contender, Workload
 
 # Causal. Query heads share key/value heads unasked in torch 2.11, and only on request in later releases.

@@ -15,10 +15,10 @@ import torch
 from cite_megatron.errors import UnsupportedError
 from cite_megatron.model.batch import count_work
 from cite_megatron.model.execution import Execution
-from cite_megatron.train.backends import choose_execution, describe
-from cite_megatron.train.batches import prefetched
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.selfcheck import select_execution
+from cite_megatron.plan.candidates import describe
+from cite_megatron.plan.rows import prefetched
+from cite_megatron.run.config import TrainSettings
+from cite_megatron.train.selfcheck import Selection
 from cite_megatron.train.trainer import start_trainer
 from training.kernel_kinds import time_by_kind
 from training.peers import stock_megatron, transformers_loop
@@ -79,12 +79,12 @@ def measure(work: Workload, start: Start, steps: int, trace: Path | None) -> dic
 
 
 def _planned(work: Workload, settings: TrainSettings) -> Execution:
-    return choose_execution(settings, work.architecture, work.hardware, work.processes.count, work.row_tokens)
+    return work.job(settings).execution
 
 
 @contextmanager
 def _ours(work: Workload, settings: TrainSettings) -> Iterator[Contender]:
-    execution = select_execution(settings, work.architecture, work.hardware, work.processes, work.row_tokens)
+    execution = Selection.of(work.job(settings), work.processes).fastest().execution
     with start_trainer(work.architecture, execution, settings, work.row_tokens, steps=1000) as trainer:
         trainer.randomize()
         setup = describe(execution, work.hardware, work.processes.count)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cite_megatron.model.architecture import Architecture, read_architecture
+from cite_megatron.hardware import Hardware
 from cite_megatron.model.batch import Row
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import Processes
+from cite_megatron.plan.job import Job
+from cite_megatron.pretrained.architecture import Architecture, read_architecture
+from cite_megatron.processes import Processes
+from cite_megatron.run.config import TrainSettings
 
 
 def _dimensions(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, ids: int) -> dict[str, Any]:
@@ -51,6 +52,9 @@ class Workload:
     row_tokens: int
     hardware: Hardware
     processes: Processes
+
+    def job(self, settings: TrainSettings) -> Job:
+        return Job(settings, self.architecture, self.hardware, self.processes.count, self.row_tokens)
 
     def rows(self, step: int, count: int) -> list[Row]:
         """Pairs of abstracts with random tokens. As in a built dataset, rows are almost full."""

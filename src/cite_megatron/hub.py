@@ -42,7 +42,7 @@ def hub_errors(what: str, advice: str, name: str | None = None) -> Iterator[None
     """Raises "WHAT (cause); ADVICE". A download of `name` that breaks off is told from a wrong name."""
     from huggingface_hub import constants, errors
 
-    from cite_megatron.durable import naming
+    from cite_megatron.folders.durable import naming
 
     try:
         with naming(Path(constants.HF_HUB_CACHE)):

@@ -14,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cite_megatron.checksums import checksum, digest, fingerprint
 from cite_megatron.corpus.ids import Keys, clean_ids
 from cite_megatron.dataset.arms import ARMS
 from cite_megatron.dataset.columns import as_strings
@@ -29,9 +28,10 @@ from cite_megatron.dataset.identities import (
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.errors import DamagedError, InputError, NewerFormatError
-from cite_megatron.folders import files_under
+from cite_megatron.folders.checksums import checksum, digest, fingerprint
+from cite_megatron.folders.results import MANIFEST, read_manifest
+from cite_megatron.folders.walking import files_under
 from cite_megatron.hub import fetch_model
-from cite_megatron.results import MANIFEST, read_manifest
 
 READING_FILE = "reading.parquet"
 

@@ -13,7 +13,7 @@ from unittest import mock
 import yaml
 
 import cite_megatron as cm
-from cite_megatron.model.pretrained import Pretrained
+from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.stopping import STOP_FILE_VARIABLE
 from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_model

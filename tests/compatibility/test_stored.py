@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import cite_megatron as cm
 from cite_megatron.cli.app import app
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.results import FORMAT_VERSIONS, read_manifest
+from cite_megatron.folders.results import FORMAT_VERSIONS, read_manifest
 from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.compatibility.make_fixtures import STORED
 from tests.study.studies import printed

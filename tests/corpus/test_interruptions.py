@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.results import locked
+from cite_megatron.folders.results import locked
 from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.conftest import REPOSITORY
 from tests.corpus.made_files import article, deletion, full_text, pubmed, write, xref

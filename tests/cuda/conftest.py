@@ -54,8 +54,8 @@ def write_hollow_weights(folder, shapes):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """Gives the folder of a model of the benchmarks, with the changes to its config."""
-    from cite_megatron.model.architecture import read_architecture
-    from cite_megatron.model.mapping import tensor_shapes
+    from cite_megatron.pretrained.architecture import read_architecture
+    from cite_megatron.pretrained.mapping import tensor_shapes
 
     sys.path.append(str(REPOSITORY / "benchmarks"))
     from training.workload import MODELS
@@ -93,7 +93,7 @@ def dataset(tmp_path_factory):
 @pytest.fixture
 def configure(dataset, tmp_path):
     """Three rows a step leave the last micro-batch of two half empty. Checkpoints go at once."""
-    from cite_megatron.train.config import TrainConfig
+    from cite_megatron.run.config import TrainConfig
 
     def configure(model, name="run", **settings):
         defaults = {"steps": 100, "batch_rows": 3, "heldout_every": 2, "save_every": 0, "log_to": ()}

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from cite_megatron.errors import StoppedError
+from cite_megatron.export.stage import export_model
+from cite_megatron.run.record import read_steps
 from cite_megatron.train import loop, selfcheck
-from cite_megatron.train.export import export_model
-from cite_megatron.train.run import read_steps
 from tests.cuda.test_train import SMALL, TWO_LAYERS, train_on_two_gpus
 from tests.cuda.watch import WatchedRun, try_here
 

@@ -11,11 +11,11 @@ import pytest
 import yaml
 
 from cite_megatron.errors import StoppedError
+from cite_megatron.export.stage import export_model
+from cite_megatron.hardware import Hardware
+from cite_megatron.run.record import read_steps
 from cite_megatron.settings import to_dict
 from cite_megatron.train import loop, selfcheck
-from cite_megatron.train.export import export_model
-from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.run import read_steps
 from tests.cuda.watch import WatchedRun, try_here
 
 MODELS = pytest.mark.parametrize("name", ["llama-3.2-3b", "phi-3.5-mini"])
@@ -71,8 +71,8 @@ def test_other_settings_train(model, configure, settings):
 
 
 def test_whole_8b_model_trains_with_lora_in_24_gb(model, configure, monkeypatch):
-    of = Hardware.of
-    monkeypatch.setattr(Hardware, "of", lambda device: replace(of(device), memory_bytes=24 * 10**9))
+    here = Hardware.here
+    monkeypatch.setattr(Hardware, "here", lambda: replace(here(), memory_bytes=24 * 10**9))
     run = WatchedRun(configure(model("llama-3.1-8b"), lora={"rank": 16}, batch_rows=2), steps=2)
     assert run.faults == []
     assert run.peak_bytes < 24 * 10**9

@@ -10,22 +10,22 @@ import torch
 from standin.events import library
 
 from cite_megatron.errors import UnsupportedError
+from cite_megatron.hardware import Hardware
 from cite_megatron.train import loop, selfcheck, trials
-from cite_megatron.train.hardware import Hardware
 from tests.cuda.test_train import SMALL
 from tests.cuda.watch import WatchedRun
 
 
 def attempt_with_a_fault_in_each_fast_path():
     """This runs in the trial's process."""
-    execution = trials._bench._candidate
+    execution = trials._bench.candidate
     if execution.cublaslt:
         library().standin_kill_context()
     elif execution.fused:
         ctypes.string_at(0)
     elif execution.attention == "flash2":
         time.sleep(3600)
-    return trials._bench.attempt()
+    return trials.Trial(execution, *trials._bench.attempt())
 
 
 def test_the_run_survives_all_three_and_trains_on_what_is_left(model, configure, monkeypatch, caplog):
@@ -50,8 +50,8 @@ def test_the_run_survives_all_three_and_trains_on_what_is_left(model, configure,
 def test_a_plan_that_does_not_fit_is_refused_before_anything_is_tried_or_loaded(
     model, configure, monkeypatch
 ):
-    of = Hardware.of
-    monkeypatch.setattr(Hardware, "of", lambda device: replace(of(device), memory_bytes=24 * 10**9))
+    here = Hardware.here
+    monkeypatch.setattr(Hardware, "here", lambda: replace(here(), memory_bytes=24 * 10**9))
     monkeypatch.setattr(selfcheck, "try_candidate", lambda *_: pytest.fail("a candidate was tried"))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -15,14 +15,14 @@ import torch
 from standin.events import recording, take_events
 
 from cite_megatron.model.execution import Execution
+from cite_megatron.plan.memory import estimate_memory
+from cite_megatron.processes import joined_processes
+from cite_megatron.run.config import TrainConfig
 from cite_megatron.settings import load_config
 from cite_megatron.train import loop, saving, selfcheck
 from cite_megatron.train.bench import Bench
-from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.megatron import megatron_started
-from cite_megatron.train.memory import estimate_memory
 from cite_megatron.train.metrics import Metrics
-from cite_megatron.train.processes import joined_processes
 
 # A phase lasts until the next begins, so a step includes all that the loop does after it.
 _PHASES = {"step": (loop.Trainer, "step"), "held-out check": (loop.Trainer, "sample_losses")}
@@ -36,7 +36,7 @@ class _Enough(Exception):
 def try_here(architecture, execution, row_tokens, _processes):
     """A trial without its process, which takes ten seconds to start. What it raises fails the test."""
     with megatron_started(Execution(execution.device)) as groups:
-        trial = Bench(architecture, execution, groups, row_tokens).attempt()
+        trial = selfcheck.Trial(execution, *Bench(architecture, execution, groups, row_tokens).attempt())
     _forget_memory()
     return trial
 

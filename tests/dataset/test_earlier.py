@@ -55,7 +55,7 @@ def test_a_dataset_stays_until_its_run_is_finished(build, papers, tmp_path):
 
 @pytest.mark.parametrize("release", ["0.1", "0.2"])
 def test_an_earlier_dataset_trains_and_the_run_holds_it(release, tmp_path):
-    from cite_megatron.train.config import TrainConfig
+    from cite_megatron.run.config import TrainConfig
     from cite_megatron.train.loop import train_model
 
     stored, run = shutil.copytree(STORED / release, tmp_path / release), tmp_path / "run"

@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from cite_megatron.ownership import LEDGER
+from cite_megatron.folders.ownership import LEDGER
 
 
 def contents(folder):

@@ -5,7 +5,7 @@ import numpy as np
 from cite_megatron.evaluate.config import PAPER_TASKS
 from cite_megatron.evaluate.measures import summarize
 from cite_megatron.evaluate.scores import write_scores
-from cite_megatron.results import staged
+from cite_megatron.folders.results import staged
 
 SIZES = dict(zip(PAPER_TASKS, (500, 4183, 1273, 135, 265, 144, 173, 100, 272), strict=True))
 SETTINGS = {"fewshot": 3, "batch_size": 1, "dtype": "float32", "add_bos_token": False, "lm_eval": "0.4.13"}

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from cite_megatron.evaluate.config import EvalConfig
 from cite_megatron.evaluate.encoding import ChoiceEncoder
+from cite_megatron.evaluate.finetune import FinetuneConfig
 from cite_megatron.evaluate.harness import evaluate_model
 from cite_megatron.evaluate.scores import Scores
-from cite_megatron.finetune import FinetuneConfig
 from tests.evaluate.made_tasks import load_questions
 from tests.evaluate.test_finetune import samples
 from tests.train.tiny import END_OF_TEXT

@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from cite_megatron.cli.app import main
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.evaluate.finetune import FinetuneConfig, finetune_model, training_dataset
 from cite_megatron.evaluate.scores import Scores
-from cite_megatron.finetune import FinetuneConfig, finetune_model, training_dataset
 from cite_megatron.report.write import Entry, write_report
-from cite_megatron.train.length import resolved
-from cite_megatron.train.run import Run
+from cite_megatron.run.config import resolved
+from cite_megatron.run.record import Run
 from tests.evaluate.faults import contents
 from tests.evaluate.made_tasks import write_json_lines
 

@@ -14,7 +14,7 @@ from cite_megatron.evaluate.config import HELDOUT_TASKS, PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.harness import evaluate_model
 from cite_megatron.evaluate.scorer import Scorer, choose_devices
 from cite_megatron.evaluate.scores import Scores
-from cite_megatron.results import locked
+from cite_megatron.folders.results import locked
 from cite_megatron.settings import load_config
 from tests.evaluate.faults import assert_survives_faults, contents
 from tests.train.tiny import write_tiny_model

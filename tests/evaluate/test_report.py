@@ -15,8 +15,8 @@ from statsmodels.stats.multitest import multipletests
 
 from cite_megatron.cli.app import main
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.folders.results import locked, write_manifest
 from cite_megatron.report.write import Entry, write_report
-from cite_megatron.results import locked, write_manifest
 from tests.evaluate.faults import assert_survives_faults
 from tests.evaluate.made_scores import SIZES, draw_correct, draw_probes, write_made_scores
 

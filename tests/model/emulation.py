@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from cite_megatron.model import cublaslt
+from cite_megatron.model.tuned import cublaslt
 
 # The numbers of NVIDIA's headers. test_gemm.py compares them with a copy of those, where there is one.
 HEADER = {

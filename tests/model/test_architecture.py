@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from cite_megatron.errors import CiteMegatronError
-from cite_megatron.model.architecture import FAMILIES, read_architecture
-from cite_megatron.model.mapping import Block, tensor_shapes
-from cite_megatron.model.rope import Rope
+from cite_megatron.model.layers import Rope
+from cite_megatron.pretrained.architecture import FAMILIES, read_architecture
+from cite_megatron.pretrained.mapping import Block, tensor_shapes
 
 SHAPE = {
     "model_type": "llama",

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cite_megatron.model.architecture import read_architecture
 from cite_megatron.model.batch import NO_TARGET, Row, count_work, pack
+from cite_megatron.pretrained.architecture import read_architecture
 from tests.model.test_architecture import SHAPE
 
 # Token 0 both pads and, as here, occurs in real samples.

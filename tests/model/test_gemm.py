@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from cite_megatron.model import cublaslt, gemm
+from cite_megatron.model import gemm
 from cite_megatron.model.execution import Execution
+from cite_megatron.model.tuned import cublaslt
 from tests.model.emulation import HEADER, emulated_cublaslt
 
 CPU = torch.device("cpu")

@@ -17,10 +17,10 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from cite_megatron import CiteMegatronError, StudyConfig, build_dataset, load_config, run_study
 from cite_megatron.cli.app import app
-from cite_megatron.results import locked
+from cite_megatron.folders.results import locked
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.study import launch, plan, steps
 from cite_megatron.study.synthetic import write_synthetic_pubmed
-from cite_megatron.train.config import TrainSettings
 from tests.evaluate.made_tasks import write_task_data
 from tests.study.studies import printed, report_of, results, start_of, steps_done, steps_of
 

@@ -8,7 +8,7 @@ import pytest
 
 from cite_megatron.dataset.store.reader import LabelTrial
 from cite_megatron.dataset.store.writer import write_token_dataset
-from cite_megatron.train.config import TrainConfig
+from cite_megatron.run.config import TrainConfig
 from tests.train.ranks import Ranks
 from tests.train.tiny import FAMILIES, write_tiny_model
 

@@ -8,9 +8,9 @@ from pytest import approx
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from cite_megatron.train.export import export_model
-from cite_megatron.train.inputs import RunInputs
-from cite_megatron.train.run import Run
+from cite_megatron.export.stage import export_model
+from cite_megatron.run.record import Run
+from tests.train.work import planned
 
 
 def reference_model(folder):
@@ -69,7 +69,7 @@ def weighted_loss(model, samples, weights_of):
 
 def plain_loop(config, first_target=lambda sample: 1, weights_of=None, model=None):
     """transformers and AdamW, one sample at a time. Returns the model, the losses and the gradient norms."""
-    model, stream = model or reference_model(config.model), RunInputs.open(config).stream
+    model, stream = model or reference_model(config.model), planned(config).stream
     matrices = [weight for weight in model.parameters() if weight.ndim == 2]
     vectors = [weight for weight in model.parameters() if weight.ndim == 1]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}]

@@ -53,10 +53,10 @@ class Ranks:
 
 def _import_all():
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TRITON_INTERPRET="1")
-    from cite_megatron.train.processes import import_megatron
+    from cite_megatron.hardware import import_megatron
 
     # The last two would load at their first use, in every rank anew.
-    modules = ["cite_megatron.train.loop", "cite_megatron.train.export", "tests.train.work"]
+    modules = ["cite_megatron.train.loop", "cite_megatron.export.stage", "tests.train.work"]
     modules += ["pyarrow.dataset", "transformers.models.auto.configuration_auto"]
     import_megatron()
     for module in modules:

@@ -16,16 +16,17 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from benchmarks.training.workload import architecture_of
 from cite_megatron.cli.app import main
 from cite_megatron.errors import UnsupportedError
+from cite_megatron.hardware import Hardware
 from cite_megatron.model import execution
 from cite_megatron.model.batch import Row
+from cite_megatron.plan.candidates import candidates, name_of
+from cite_megatron.plan.job import Job
+from cite_megatron.processes import joined_processes
+from cite_megatron.run.config import TrainSettings
+from cite_megatron.run.record import read_steps
 from cite_megatron.settings import to_dict
-from cite_megatron.train.backends import candidates, choose_execution, name_of
-from cite_megatron.train.config import TrainSettings
 from cite_megatron.train.doctor import missing_parts
 from cite_megatron.train.entry import set_cuda_connections
-from cite_megatron.train.hardware import Hardware
-from cite_megatron.train.processes import joined_processes
-from cite_megatron.train.run import read_steps
 from tests.train import work
 from tests.train.conftest import random_samples
 
@@ -36,12 +37,11 @@ LLAMA = architecture_of("llama-3.2-3b")
 
 
 def choose(hardware, architecture=LLAMA, processes=1, **settings):
-    return choose_execution(TrainSettings(**settings), architecture, hardware, processes, 4096)
+    return Job(TrainSettings(**settings), architecture, hardware, processes, 4096).execution
 
 
 def names(hardware, architecture=LLAMA, **settings):
-    backends = candidates(TrainSettings(**settings), architecture, hardware, 1)
-    return [name_of(execution) for backend in backends for form in backend for execution in form]
+    return [name_of(each) for each in candidates(TrainSettings(**settings), architecture, hardware, 1)]
 
 
 def test_auto_lists_the_tuned_backends_first_and_plain_torch_last():
@@ -71,7 +71,9 @@ def test_what_is_asked_for_by_name_is_the_only_candidate():
 
 
 def test_a_kernel_that_is_named_and_absent_is_refused():
-    with pytest.raises(UnsupportedError, match="attention=flash3: FlashAttention-3 is not installed"):
+    with pytest.raises(
+        UnsupportedError, match="FlashAttention-3, BF16 cannot run: it needs a Hopper GPU, and"
+    ):
         names(H100, attention="flash3")
 
 
@@ -80,7 +82,7 @@ def test_a_kernel_that_is_named_and_absent_is_refused():
     [
         ("compute capability 8.9", A100, {}, {}),
         ("compute capability 10.0", WITH_ENGINE, {}, {"fp8_recipe": "mxfp8"}),
-        ("blockwise needs Transformer Engine", H100, {}, {"fp8_recipe": "blockwise"}),
+        ("blockwise. cannot run: it needs Transformer Engine", H100, {}, {"fp8_recipe": "blockwise"}),
         ("multiples of 16, and the MLP width on each rank is 4104", H100, {"intermediate_size": 8208}, {}),
         ("multiples of 128", WITH_ENGINE, {"intermediate_size": 8256}, {"fp8_recipe": "blockwise"}),
     ],
@@ -97,22 +99,15 @@ def test_fp8_where_it_cannot_run_is_refused(message, hardware, changes, settings
         )
 
 
-def test_the_doctor_agrees_with_the_trainer(capsys):
-    for hardware in (H100, WITH_ENGINE, A100):
-        for name, lack in missing_parts(hardware).items():
-            if named := re.fullmatch(r"(torch|Transformer Engine), (BF16|FP8) ?(\w*)", name):
-                backend = named[1].lower().replace(" ", "_")
-                try:
-                    choose(
-                        hardware,
-                        backend=backend,
-                        precision=named[2].lower(),
-                        fp8_recipe=named[3] or "tensorwise",
-                    )
-                except UnsupportedError:
-                    assert lack, name
-                else:
-                    assert not lack, name
+def test_the_doctor_names_what_each_machine_lacks(capsys):
+    def lacking(hardware):
+        return {name.removeprefix("Transformer ") for name, lack in missing_parts(hardware).items() if lack}
+
+    assert lacking(replace(WITH_ENGINE, has_flash3=True)) == {"Engine, FP8 mxfp8"}
+    assert {name for name in lacking(A100) if "FP8" not in name} == {"FlashAttention-3"}
+    assert (
+        sum("FP8" in name for name in lacking(A100)) == sum("Engine" in name for name in lacking(H100)) == 4
+    )
     with pytest.raises(SystemExit, match="0"):
         main(["doctor"])
     assert re.search(r"torch, BF16 +no: needs an NVIDIA GPU", capsys.readouterr().out)

@@ -16,11 +16,11 @@ from transformers import AutoTokenizer
 
 from cite_megatron.dataset.tokens.chat import ChatEncoder
 from cite_megatron.errors import InputError
-from cite_megatron.train.blend import blend_fingerprint
-from cite_megatron.train.config import Blend
-from cite_megatron.train.inputs import RunInputs
+from cite_megatron.run.blend import blend_fingerprint
+from cite_megatron.run.config import Blend
 from cite_megatron.train.loop import train_model
 from tests.train.oracles import curve, reference_model, summed_loss
+from tests.train.work import planned
 
 _WORDS = ["the", "cell", "naïve", "<|endoftext|>", "脳", "12", "\n"]
 _RNG = random.Random(0)
@@ -45,7 +45,7 @@ def test_text_gets_the_ids_of_transformers(configure, models, tmp_path, name):
         pq.write_table(pa.table({"body": texts}), tmp_path / name)
     else:
         write_lines(tmp_path / name, texts, "body")
-    [source] = RunInputs.open(configure(tmp_path, blend=(Blend(str(tmp_path / name), 0.5, "body"),))).blend
+    [source] = planned(configure(tmp_path, blend=(Blend(str(tmp_path / name), 0.5, "body"),))).blend
     expected = AutoTokenizer.from_pretrained(models["llama"])(TEXTS, split_special_tokens=True).input_ids
     training, heldout = documents(source.prefix), documents(source.heldout_prefix)
     assert sorted(training + heldout) == sorted([*ids, 0] for ids in expected)
@@ -57,7 +57,7 @@ def test_each_source_has_the_heldout_loss_that_transformers_finds(configure, mod
     blend = tuple(Blend(write_lines(tmp_path / f"{name}.jsonl", texts), 0.2) for name, texts in parts.items())
     train_model(config := configure(tmp_path / "run", steps=1, blend=blend))
     model = reference_model(models["llama"])
-    for source in RunInputs.open(config).blend:
+    for source in planned(config).blend:
         held = documents(source.heldout_prefix)
         with torch.no_grad():
             expected = sum(summed_loss(model, ids) for ids in held) / sum(len(ids) - 1 for ids in held)
@@ -77,13 +77,13 @@ def test_each_source_has_the_heldout_loss_that_transformers_finds(configure, mod
 def test_unfit_text_is_refused_by_its_place(configure, tmp_path, content, message):
     (tmp_path / "text.jsonl").write_text(content)
     with pytest.raises(InputError, match=f"text.jsonl.*{message}"):
-        RunInputs.open(configure(tmp_path, blend=(Blend(str(tmp_path / "text.jsonl"), 0.5),)))
+        planned(configure(tmp_path, blend=(Blend(str(tmp_path / "text.jsonl"), 0.5),)))
 
 
 def stored(configure, path, **settings):
     """All the documents of a source, sorted."""
     config = configure(path.parent / "run", blend=(Blend(str(path), 0.5),), **settings)
-    [source] = RunInputs.open(config).blend
+    [source] = planned(config).blend
     return sorted(ids for part in (source.prefix, source.heldout_prefix) if part for ids in documents(part))
 
 

@@ -12,13 +12,12 @@ from peft import PeftModel
 from pytest import approx
 
 from cite_megatron.errors import InputError, SettingsError
+from cite_megatron.export.stage import export_model
 from cite_megatron.reading import EARLIER_RELEASE, Reading
-from cite_megatron.train.checkpoints import Checkpoints
-from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.export import export_model
-from cite_megatron.train.length import default_batch_rows
+from cite_megatron.run.checkpoints import Checkpoints
+from cite_megatron.run.config import TrainConfig, default_batch_rows
+from cite_megatron.run.record import Run
 from cite_megatron.train.loop import train_model
-from cite_megatron.train.run import Run
 from tests.train.oracles import assert_same_bits, curve, reference_model, stored_tensors
 
 STORED = Path(__file__).parents[1] / "compatibility/stored"

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from cite_megatron.errors import CiteMegatronError
-from cite_megatron.results import locked, read_manifest
-from cite_megatron.train import hf_export
-from cite_megatron.train.export import export_model
+from cite_megatron.export import huggingface as hf_export
+from cite_megatron.export.stage import export_model
+from cite_megatron.folders.results import locked, read_manifest
 from cite_megatron.train.loop import train_model
 from tests.train import work
 from tests.train.conftest import edit_config

@@ -12,21 +12,21 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from pytest import approx
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cite_megatron.cache import trim_cache
 from cite_megatron.cli.app import main
 from cite_megatron.errors import DivergedError, InputError
+from cite_megatron.export import huggingface as hf_export
+from cite_megatron.export.stage import export_model
+from cite_megatron.folders.cache import trim_cache
+from cite_megatron.folders.results import read_manifest
+from cite_megatron.plan.rows import PackedRows
 from cite_megatron.reading import BLENDED, Reading
-from cite_megatron.results import read_manifest
-from cite_megatron.train import hf_export
-from cite_megatron.train.batches import PackedRows
-from cite_megatron.train.export import export_model
-from cite_megatron.train.inputs import RunInputs
 from cite_megatron.train.loop import train_model
 from tests.made_readers import COUNT, QUIET, build, papers_in
 from tests.train import work
 from tests.train.conftest import write_dataset
 from tests.train.oracles import curve, reference_model, stored_tensors, summed_loss, unpacked
 from tests.train.tiny import write_tiny_model
+from tests.train.work import planned
 
 IDS = torch.arange(5, 300, 7)[None]
 
@@ -44,7 +44,7 @@ def short_run(bf16_base, configure, tmp_path_factory):
 
 @torch.no_grad()
 def heldout_loss(config, model):
-    rows = PackedRows(RunInputs.open(config).dataset, "aware", heldout=True, vocabulary=389)
+    rows = PackedRows(planned(config).dataset, "aware", heldout=True, vocabulary=389)
     samples = [sample for number in range(len(rows)) for sample in unpacked(rows[number])]
     return float(sum(summed_loss(model, each) for each in samples)) / sum(len(each) - 1 for each in samples)
 

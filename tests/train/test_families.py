@@ -9,7 +9,7 @@ from pytest import approx
 from transformers import AutoModelForCausalLM
 
 from cite_megatron.errors import InputError
-from cite_megatron.train.export import export_model
+from cite_megatron.export.stage import export_model
 from cite_megatron.train.loop import train_model
 from tests.train import work
 from tests.train.conftest import random_samples, write_dataset

@@ -72,7 +72,7 @@ def test_each_precision(processes, execution, tmp_path, ranks):
 
 def casts(matrix):
     from cite_megatron.model import fp8
-    from cite_megatron.model.kernels.cast import quantize
+    from cite_megatron.model.tuned.cast import quantize
 
     with emulated_gpu():
         results = [quantize(torch.from_numpy(matrix), cast) for cast in (fp8.VALUES, fp8.GRADIENTS)]

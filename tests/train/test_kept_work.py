@@ -11,15 +11,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from cite_megatron.checksums import checksum
 from cite_megatron.errors import DamagedError, DivergedError, InputError, SettingsError
-from cite_megatron.results import locked, read_manifest
+from cite_megatron.export.stage import export_model, is_current
+from cite_megatron.folders.checksums import checksum
+from cite_megatron.folders.results import locked, read_manifest
+from cite_megatron.processes import Processes
+from cite_megatron.run.checkpoints import Checkpoints
+from cite_megatron.run.record import Run
 from cite_megatron.train import loop
-from cite_megatron.train.checkpoints import Checkpoints
-from cite_megatron.train.export import export_model, is_current
 from cite_megatron.train.loop import train_model
-from cite_megatron.train.processes import Processes
-from cite_megatron.train.run import Run
 from tests.train.oracles import assert_same_bits, stored_tensors
 from tests.train.tiny import write_tiny_model
 

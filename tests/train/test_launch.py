@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
+from cite_megatron.run.checkpoints import Checkpoints
+from cite_megatron.run.config import TrainConfig
+from cite_megatron.run.record import read_steps
 from cite_megatron.settings import load_config
-from cite_megatron.train.checkpoints import Checkpoints
-from cite_megatron.train.config import TrainConfig
 from cite_megatron.train.loop import train_model
-from cite_megatron.train.run import read_steps
 from tests.train.oracles import curve
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

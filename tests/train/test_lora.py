@@ -10,7 +10,7 @@ from peft import PeftModel
 from pytest import approx
 
 from cite_megatron.errors import InputError, SettingsError
-from cite_megatron.train.export import export_model
+from cite_megatron.export.stage import export_model
 from cite_megatron.train.loop import train_model
 from tests.train import work
 from tests.train.conftest import write_dataset

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from cite_megatron.errors import UnsupportedError
+from cite_megatron.export.stage import export_model
 from cite_megatron.model.execution import Execution
-from cite_megatron.train.export import export_model
+from cite_megatron.processes import joined_processes
 from cite_megatron.train.loop import train_model
 from cite_megatron.train.megatron import megatron_started
-from cite_megatron.train.processes import joined_processes
 from tests.train.oracles import reference_logits
 from tests.train.tiny import write_tiny_model
 

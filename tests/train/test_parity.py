@@ -9,8 +9,8 @@ import torch
 from pytest import approx
 
 from cite_megatron.dataset.store.reader import Dataset
-from cite_megatron.model import mapping
-from cite_megatron.model.pretrained import Pretrained
+from cite_megatron.pretrained import mapping
+from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.train.loop import train_model
 from tests.train import work
 from tests.train.conftest import random_samples, write_dataset

@@ -8,11 +8,11 @@ import pytest
 from benchmarks.training.workload import architecture_of
 from cite_megatron.cli.app import main
 from cite_megatron.errors import UnsupportedError
+from cite_megatron.plan.dry_run import plan_run
+from cite_megatron.plan.job import Job
+from cite_megatron.plan.memory import estimate_memory
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.settings import load_config
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.layouts import Layouts
-from cite_megatron.train.memory import estimate_memory
-from cite_megatron.train.planner import plan_run
 from tests.train import work
 from tests.train.conftest import edit_config
 from tests.train.test_backends import H100, LLAMA, choose
@@ -84,7 +84,7 @@ def test_a_dry_run_suggests_a_layout_that_fits_and_writes_nothing(configure, tmp
             ]
         )
     plan = capsys.readouterr().out
-    assert "7 of 256 rows" in plan and "DOES NOT FIT" in plan and "estimated, not measured" in plan
+    assert "7 of 1 row" in plan and "DOES NOT FIT" in plan and "estimated, not measured" in plan
     assert not (tmp_path / "run").exists()
 
     gpus, tensor, pipeline = re.search(
@@ -104,24 +104,25 @@ def test_a_dry_run_suggests_a_layout_that_fits_and_writes_nothing(configure, tmp
     ],
 )
 def test_every_way_that_a_refusal_names_fits(name, gigabytes, settings):
-    def layouts(*words):
+    def job(*words, gpus=1):
         card = replace(H100, memory_bytes=gigabytes * 10**9)
-        return Layouts(load_config(TrainSettings, None, [*given, *words]), architecture_of(name), card, 4096)
+        return Job(
+            load_config(TrainSettings, None, [*given, *words]), architecture_of(name), card, gpus, 4096
+        )
 
     given = [f"{key}={value}" for key, value in settings.items()]
     with pytest.raises(UnsupportedError, match="the run does not fit") as refusal:
-        layouts().refuse_unless_it_fits(1)
+        job().refuse_unless_it_fits()
     ways = re.findall(r"(\d+) GPUs? with (.*?) \(about", str(refusal.value))
     assert ways and ways[0][0] == "1"
     for gpus, words in ways:
-        assert layouts(*words.split()).planned(int(gpus)).fits
+        advised = job(*words.split(), gpus=int(gpus))
+        assert advised.fits(advised.execution)
 
 
 def test_advice_after_running_out_of_memory_never_names_a_setting_that_is_at_its_limit():
-    layouts = Layouts(TrainSettings(), LLAMA, H100, 4096)
+    job = Job(TrainSettings(), LLAMA, H100, 1, 4096)
     roomy = replace(choose(H100), micro_rows=4)
-    assert layouts.smaller_than(roomy, 1) == "set micro_rows=2"
-    assert layouts.smaller_than(replace(roomy, micro_rows=1), 1) == "set micro_rows=1 recompute_layers=28"
-    assert "1 GPU with lora.rank=16" in layouts.smaller_than(
-        replace(roomy, micro_rows=1, recompute_layers=28), 1
-    )
+    assert job.smaller_than(roomy) == "set micro_rows=2"
+    assert job.smaller_than(replace(roomy, micro_rows=1)) == "set micro_rows=1 recompute_layers=28"
+    assert "1 GPU with lora.rank=16" in job.smaller_than(replace(roomy, micro_rows=1, recompute_layers=28))

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cite_megatron.errors import CiteMegatronError
-from cite_megatron.train.config import Blend, TrainSettings
+from cite_megatron.run.config import Blend, TrainSettings
 from cite_megatron.train.loop import train_model
 from tests.train.conftest import edit_config, write_dataset
 from tests.train.tiny import write_tiny_model, write_tiny_tokenizer

@@ -10,9 +10,9 @@ from pytest import approx
 from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from cite_megatron.model.mapping import tensor_shapes
-from cite_megatron.model.pretrained import Pretrained
-from cite_megatron.train.export import export_model
+from cite_megatron.export.stage import export_model
+from cite_megatron.pretrained.files import Pretrained
+from cite_megatron.pretrained.mapping import tensor_shapes
 from cite_megatron.train.loop import train_model
 from tests.train import work
 from tests.train.conftest import edit_config, write_dataset

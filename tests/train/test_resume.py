@@ -14,16 +14,16 @@ import pytest
 from pytest import approx
 
 from cite_megatron.errors import CiteMegatronError
-from cite_megatron.results import locked
-from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
-from cite_megatron.train.inputs import RunInputs
+from cite_megatron.folders.results import locked
+from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
+from cite_megatron.run.record import Run
+from cite_megatron.run.tensors import read_pieces
 from cite_megatron.train.loop import train_model
-from cite_megatron.train.run import Run
-from cite_megatron.train.tensor_files import read_pieces
 from tests.train import work
 from tests.train.conftest import random_samples, write_dataset
 from tests.train.oracles import assert_same_bits, curve, exported_tensors
 from tests.train.tiny import write_tiny_model
+from tests.train.work import planned
 
 SETUPS = {
     "one process": (1, {}),
@@ -76,7 +76,7 @@ def test_killed_in_the_second_epoch(setup, unbroken, fresh, ranks):
     outcomes = ranks.attempt(processes, work.signalled_in_step, config, 8, signal.SIGKILL)
     assert outcomes[0].exit_code == -signal.SIGKILL
     assert curve(config, "step") == list(range(8)) and not Run.open(config.output).finished
-    assert 1 < RunInputs.open(replace(config, steps=6)).stream.epochs < 2
+    assert 1 < planned(replace(config, steps=6)).stream.epochs < 2
 
     assert "resuming after step 6" in ranks.log(processes, train_model, config)
     assert_same_run(config, unbroken(setup))

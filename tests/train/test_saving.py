@@ -9,9 +9,9 @@ import pytest
 from pytest import approx
 
 from cite_megatron.errors import CiteMegatronError, UnsupportedError
+from cite_megatron.export.stage import export_model
+from cite_megatron.run.checkpoints import Checkpoints
 from cite_megatron.train import loop, saving
-from cite_megatron.train.checkpoints import Checkpoints
-from cite_megatron.train.export import export_model
 from cite_megatron.train.loop import train_model
 from tests.train import work
 from tests.train.oracles import assert_same_bits, curve, exported_tensors, stored_tensors

@@ -17,10 +17,11 @@ from cite_megatron.errors import UnsupportedError
 from cite_megatron.model import gemm
 from cite_megatron.model.batch import Row
 from cite_megatron.model.execution import Adapters, Execution
+from cite_megatron.plan.job import Job
+from cite_megatron.processes import joined_processes
 from cite_megatron.train import bench, selfcheck
 from cite_megatron.train.loop import train_model
 from cite_megatron.train.megatron import megatron_started
-from cite_megatron.train.processes import joined_processes
 from cite_megatron.train.selfcheck import Selection
 from cite_megatron.train.trials import Trial
 from tests.model.emulation import emulated_gpu
@@ -36,18 +37,19 @@ _accumulate = gemm.Gemms.accumulate
 
 
 def without_rope():
-    from cite_megatron.model.kernels.heads import split_heads
+    from cite_megatron.model.tuned.heads import split_heads
 
     def split(groups, rotation, *rest):
         no_angle = torch.stack([torch.ones_like(rotation[0]), torch.zeros_like(rotation[1])])
         return split_heads(groups, no_angle, *rest)
 
-    return patch("cite_megatron.model.fused.split_heads", split)
+    return patch("cite_megatron.model.tuned.layer.split_heads", split)
 
 
 def not_a_number():
     return patch(
-        "cite_megatron.model.fused.swiglu_gradient", lambda _, inputs, __: torch.full_like(inputs, math.nan)
+        "cite_megatron.model.tuned.layer.swiglu_gradient",
+        lambda _, inputs, __: torch.full_like(inputs, math.nan),
     )
 
 
@@ -62,7 +64,7 @@ def overwriting():
 
 
 def reading_8192_logits():
-    from cite_megatron.model.kernels import vocabulary
+    from cite_megatron.model.tuned import vocabulary
 
     score = vocabulary.score
     return patch.object(
@@ -91,7 +93,9 @@ def verdict(execution, fault=nullcontext, **changes):
         patch.object(bench, "_best_milliseconds", lambda work: work() is None or 1.0),
         fault(),
     ):
-        return bench.Bench(architecture_of("tiny", **changes), execution, groups, 32).attempt().verdict
+        return Trial(
+            execution, *bench.Bench(architecture_of("tiny", **changes), execution, groups, 32).attempt()
+        ).verdict
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,7 @@ def test_a_loss_that_reads_part_of_the_vocabulary_is_found(ranks):
     assert ranks.run(1, verdict_with_9000_ids, reading_8192_logits)[0].startswith("no: the loss is")
 
 
-def selection(backends, outcomes):
+def selection(candidates, outcomes):
     """`outcomes` has a time or a failure for each candidate that may be tried."""
 
     def attempt(execution):
@@ -137,7 +141,7 @@ def selection(backends, outcomes):
             return outcome
         return Trial(execution, outcome) if isinstance(outcome, str) else Trial(execution, None, 0, outcome)
 
-    return Selection(backends, attempt)
+    return Selection(candidates, attempt)
 
 
 @pytest.fixture
@@ -147,7 +151,7 @@ def logged():
 
 
 def test_the_fastest_wins_and_a_slower_form_is_tried_only_when_it_is_needed(logged):
-    chosen = selection([[[ENGINE]], [[FUSED], [PLAIN]]], {ENGINE: 3, FUSED: 2, PLAIN: 4})
+    chosen = selection([ENGINE, FUSED, PLAIN], {ENGINE: 3, FUSED: 2, PLAIN: 4})
     best = chosen.fastest()
     assert best.execution == FUSED and len(chosen.trials) == 2 and logged("warning") == []
     assert logged("info") == [
@@ -170,7 +174,7 @@ def test_the_fastest_wins_and_a_slower_form_is_tried_only_when_it_is_needed(logg
     ],
 )
 def test_falling_back_is_a_warning_with_the_cause_and_the_cure(failure, logged):
-    assert selection([[[FUSED], [PLAIN]]], {FUSED: failure, PLAIN: 4}).fastest().execution == PLAIN
+    assert selection([FUSED, PLAIN], {FUSED: failure, PLAIN: 4}).fastest().execution == PLAIN
     [warning] = logged("warning")
     assert failure in warning and "Triton needs a C compiler and Python's headers" in warning
 
@@ -178,17 +182,16 @@ def test_falling_back_is_a_warning_with_the_cause_and_the_cure(failure, logged):
 def test_a_gpu_that_admits_no_second_process_runs_what_torch_ships_or_what_was_named(logged):
     tuned = replace(FUSED, compile=True)
     outcomes = {each: Trial(each, "the device is busy", took_place=False) for each in (ENGINE, tuned, PLAIN)}
-    assert selection([[[ENGINE]], [[tuned], [PLAIN]]], outcomes).fastest().execution == PLAIN
+    assert selection([ENGINE, tuned, PLAIN], outcomes).fastest().execution == PLAIN
     assert all("Default compute mode" in warning for warning in logged("warning"))
-    assert selection([[[ENGINE]]], outcomes).fastest().execution == ENGINE
+    assert selection([ENGINE], outcomes).fastest().execution == ENGINE
 
 
 def train_with_an_fp8_path_first(config, fault):
     """The fault is on the last rank alone. A CPU has no trials, so only the real weights can show it."""
-    backends = [[[replace(PLAIN, precision="fp8", tensor_parallel=config.tensor_parallel)]]]
-    backends[0].append([replace(backends[0][0][0], precision="fp32")])
+    fp8 = replace(PLAIN, precision="fp8", tensor_parallel=config.tensor_parallel)
     planted = fault if torch.distributed.get_rank() == 1 else nullcontext
-    with patch.object(selfcheck, "candidates", lambda *_: backends), planted():
+    with patch.object(Job, "candidates", [fp8, replace(fp8, precision="fp32")]), planted():
         train_model(config)
 
 

@@ -14,14 +14,14 @@ from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.plan.rows import GeneralRows, RowStream
 from cite_megatron.progress import log
-from cite_megatron.train.batches import GeneralRows, RowStream
-from cite_megatron.train.config import Blend, TrainSettings
-from cite_megatron.train.inputs import RunInputs
+from cite_megatron.run.config import Blend, TrainSettings
+from cite_megatron.run.record import Run
 from cite_megatron.train.loop import train_model
-from cite_megatron.train.run import Run
 from tests.train.conftest import ROW_TOKENS, random_samples
 from tests.train.oracles import curve, plain_loop, unpacked
+from tests.train.work import planned
 
 
 def all_rows(stream):
@@ -58,7 +58,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone():
 
 
 def test_an_epoch_holds_every_sample_whole(configure, tmp_path):
-    rows = all_rows(RunInputs.open(configure(tmp_path, steps=None)).stream)
+    rows = all_rows(planned(configure(tmp_path, steps=None)).stream)
     assert sorted(sample for row in rows for sample in unpacked(row)) == sorted(random_samples(40, seed=0))
 
 
@@ -94,7 +94,7 @@ def test_unfit_general_text_is_refused(tmp_path):
 def test_a_blended_run_trains_as_a_transformers_loop_does(configure, tmp_path):
     prefix = write_general_text(tmp_path / "text", [[388] * 500])
     train_model(config := configure(tmp_path / "run", blend=(Blend(prefix, 0.2),)))
-    kinds = collections.Counter(row.tokens[0] == 388 for row in all_rows(RunInputs.open(config).stream))
+    kinds = collections.Counter(row.tokens[0] == 388 for row in all_rows(planned(config).stream))
     assert kinds == {True: 6, False: 24}
     assert curve(config) == approx(plain_loop(config)[1], abs=1e-4)
 
@@ -107,7 +107,7 @@ def test_wsd_warms_up_holds_and_decays(configure, tmp_path):
 
 def test_a_run_reports_its_backend_settings_and_figures(configure, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
-    monkeypatch.setattr("cite_megatron.train.hardware._PEAK_FLOPS", {"CPU": 1e12})
+    monkeypatch.setattr("cite_megatron.hardware._PEAK_FLOPS", {"CPU": 1e12})
     with caplog.at_level(logging.INFO, log.name):
         train_model(config := configure(tmp_path / "run", steps=3, heldout_every=2))
     lines = [record.getMessage() for record in caplog.records if record.name == log.name]
@@ -116,7 +116,7 @@ def test_a_run_reports_its_backend_settings_and_figures(configure, tmp_path, cap
     run = Run.open(config.output)
     assert run.config == config
     assert [line["step"] for line in run.metrics() if "label_accuracy" in line] == [0, 2, 3]
-    assert run.manifest["tokens"] == sum(len(row.tokens) for row in all_rows(RunInputs.open(config).stream))
+    assert run.manifest["tokens"] == sum(len(row.tokens) for row in all_rows(planned(config).stream))
     board = EventAccumulator(f"{config.output}/tensorboard").Reload()
     for name in ("loss", "lr", "grad_norm", "tokens_per_second", "mfu", "memory_gib", "heldout_loss"):
         assert [event.value for event in board.Scalars(name)] == approx(curve(config, name))

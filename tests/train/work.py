@@ -12,16 +12,22 @@ import torch.distributed as dist
 
 from cite_megatron.cli.app import main
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.hardware import Hardware
 from cite_megatron.model.batch import Row, pack
 from cite_megatron.model.execution import Execution
-from cite_megatron.model.pretrained import Pretrained
-from cite_megatron.train import tensor_files
-from cite_megatron.train.config import TrainSettings
+from cite_megatron.plan.resolve import resolve
+from cite_megatron.pretrained.files import Pretrained
+from cite_megatron.processes import joined_processes
+from cite_megatron.run import tensors as tensor_files
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.train.loop import train_model
 from cite_megatron.train.metrics import Metrics
-from cite_megatron.train.processes import joined_processes
 from cite_megatron.train.saving import Saver
 from cite_megatron.train.trainer import Trainer, start_trainer
+
+
+def planned(config):
+    return resolve(config, Hardware.here())
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from cite_megatron.dataset.build import build_dataset
 from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.errors import CiteMegatronError
-from cite_megatron.model.pretrained import Pretrained
+from cite_megatron.pretrained.files import Pretrained
 from gpu_kit.kit import DATASET, MANIFEST, MODEL, TREE, WHEELS, description, pip
 
 MOST_BYTES = 64 << 20  # of the kit and the tree together

@@ -27,8 +27,8 @@ def cache(
     """Show what the cache holds, or trim it."""
     from rich.filesize import decimal
 
-    from cite_megatron.cache import MEANINGS, cache_entries, trim_cache
-    from cite_megatron.folders import cache_folder
+    from cite_megatron.folders.cache import MEANINGS, cache_entries, trim_cache
+    from cite_megatron.folders.walking import cache_folder
     from cite_megatron.progress import log
 
     if clear and keep is not None:

@@ -112,7 +112,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Describe a result, or print a paper with what it cites and what cites it."""
-    from cite_megatron.results import kind_of
+    from cite_megatron.folders.results import kind_of
 
     kind = kind_of(folder) if paper is None else None
     if kind in ("run", "model", "scores", "study"):

@@ -65,7 +65,7 @@ def finetune(
     lr: Annotated[float | None, typer.Option(help="The peak learning rate.")] = None,
 ) -> None:
     """Train on the tasks' training splits, with the loss on the answer alone."""
-    from cite_megatron.finetune import FinetuneConfig, finetune_model
+    from cite_megatron.evaluate.finetune import FinetuneConfig, finetune_model
     from cite_megatron.settings import load_config
 
     flags = {"task_data": task_data, "limit": limit, "steps": steps, "batch_rows": batch_rows, "lr": lr}
@@ -87,10 +87,10 @@ def report(
 ) -> None:
     """Compare arms, with error bars, in Markdown, CSV, LaTeX and one HTML page."""
     from cite_megatron.errors import SettingsError
+    from cite_megatron.folders.results import kind_of
     from cite_megatron.progress import log
     from cite_megatron.report.entries import StudyResults, named_entries
     from cite_megatron.report.write import write_report
-    from cite_megatron.results import kind_of
 
     first = Path(results[0]).expanduser()
     if len(results) == 1 and kind_of(first) == "study":

@@ -28,9 +28,6 @@ def study(
     chosen = load_config(StudyConfig, config, settings or (), {"output": output})
 
     if dry_run:
-        from cite_megatron.train.processes import import_megatron
-
-        import_megatron()
         from cite_megatron.study.plan import plan_study
 
         print(plan_study(chosen))

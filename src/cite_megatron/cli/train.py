@@ -37,8 +37,8 @@ def train(
 
     For several GPUs: torchrun --nproc-per-node gpu -m cite_megatron train ...
     """
+    from cite_megatron.run.config import TrainConfig
     from cite_megatron.settings import load_config
-    from cite_megatron.train.config import TrainConfig
     from cite_megatron.train.entry import train_model
 
     flags = {
@@ -60,10 +60,7 @@ def train(
             raise SettingsError(f"--gpus is for --dry-run; to train, use torchrun --nproc-per-node {gpus}")
         train_model(load_config(TrainConfig, config, settings or (), flags))
         return
-    from cite_megatron.train.processes import import_megatron
-
-    import_megatron()
-    from cite_megatron.train.planner import plan_run
+    from cite_megatron.plan.dry_run import plan_run
 
     # A plan writes nothing, so it needs no output folder.
     print(plan_run(load_config(TrainConfig, config, settings or (), {**flags, "output": output or ""}), gpus))
@@ -88,7 +85,7 @@ def export(
     ),
 ) -> None:
     """Write a run's model for Hugging Face or Megatron, or a dataset's samples for another trainer."""
-    from cite_megatron.results import MANIFEST, read_manifest
+    from cite_megatron.folders.results import MANIFEST, read_manifest
 
     chosen: Any = format and format.lower()
     if (run / MANIFEST).is_file() and read_manifest(run)["kind"] == "dataset":
@@ -100,7 +97,7 @@ def export(
             )
         print(export_dataset(run, output, format=chosen or "jsonl"))
         return
-    from cite_megatron.train.export import export_model
+    from cite_megatron.export.stage import export_model
 
     if adapter and chosen not in (None, "adapter"):
         raise SettingsError("--adapter is a format of its own; leave out --format")

@@ -15,8 +15,8 @@ import tenacity
 import urllib3
 
 from cite_megatron.errors import CiteMegatronError, DownloadError, InputError, SettingsError
+from cite_megatron.folders.results import MANIFEST, claim, fingerprint, locked, naming, write_manifest
 from cite_megatron.progress import log
-from cite_megatron.results import MANIFEST, claim, fingerprint, locked, naming, write_manifest
 from cite_megatron.workers import run_tasks, worker_count
 
 Result = TypeVar("Result")

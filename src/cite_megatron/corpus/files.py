@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cite_megatron.checksums import checksum_of, new_checksum
 from cite_megatron.corpus.text_index import INDEXED, with_text_index
-from cite_megatron.durable import naming
 from cite_megatron.errors import DamagedError
+from cite_megatron.folders.checksums import checksum_of, new_checksum
+from cite_megatron.folders.durable import naming
 
 OFFSETS, TARGETS, KEYS = "graph/offsets.i64", "graph/targets.u32", "graph/keys.u64"
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import TypeVar
 
-from cite_megatron.checksums import checksum, fingerprint
 from cite_megatron.corpus import article_folders
 from cite_megatron.errors import DamagedError, InputError, NewerFormatError
+from cite_megatron.folders.checksums import checksum, fingerprint
+from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST, read_manifest
 from cite_megatron.progress import log
-from cite_megatron.results import FORMAT_VERSIONS, MANIFEST, read_manifest
 from cite_megatron.tables.streams import COMPANION, SUFFIXES, is_data_name
 
 Item = TypeVar("Item")

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import filelock
 
-from cite_megatron.cache import cache_entry
-from cite_megatron.checksums import fingerprint
 from cite_megatron.corpus.ingest import ingest_inputs
 from cite_megatron.corpus.inputs import in_pubmed_order
 from cite_megatron.corpus.origin import Input, Paths, distinct, given_inputs, stored_inputs, with_stamps
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.errors import DamagedError
+from cite_megatron.folders.cache import cache_entry
+from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.results import MANIFEST
 from cite_megatron.progress import log
-from cite_megatron.results import MANIFEST
 from cite_megatron.workers import worker_count
 
 

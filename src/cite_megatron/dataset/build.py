@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cite_megatron.cache import cache_folder
 from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.dataset.earlier import stays
 from cite_megatron.dataset.identities import write_identities
@@ -34,8 +33,9 @@ from cite_megatron.dataset.tokens.samples import Samples, Split
 from cite_megatron.dataset.tokens.texts import Texts
 from cite_megatron.dataset.tokens.tokenizer import Tokenizer, loading_tokenizer
 from cite_megatron.errors import UnsupportedError
+from cite_megatron.folders.cache import cache_folder
+from cite_megatron.folders.results import locked, publish, read_manifest
 from cite_megatron.progress import log, progress
-from cite_megatron.results import locked, publish, read_manifest
 from cite_megatron.workers import worker_count
 
 

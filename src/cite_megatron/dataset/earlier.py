@@ -18,8 +18,8 @@ from cite_megatron.dataset.pairs.exclusions import find_excluded
 from cite_megatron.dataset.provenance import deciding_settings
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.folders.results import MANIFEST
 from cite_megatron.progress import log
-from cite_megatron.results import MANIFEST
 
 _RUNS = ".runs"  # a line of JSON for each run that was started on the dataset
 

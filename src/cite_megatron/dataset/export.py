@@ -11,10 +11,10 @@ from cite_megatron.dataset.store.megatron import Index
 from cite_megatron.dataset.store.reader import Dataset, stem
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.rules import RULES
-from cite_megatron.durable import naming
 from cite_megatron.errors import InputError, UnsupportedError
+from cite_megatron.folders.durable import naming
+from cite_megatron.folders.results import MANIFEST, read_manifest, staged, write_manifest
 from cite_megatron.progress import progress
-from cite_megatron.results import MANIFEST, read_manifest, staged, write_manifest
 from cite_megatron.settings import checked
 
 Format = Literal["jsonl", "megatron"]

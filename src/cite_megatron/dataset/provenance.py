@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import digest
 from cite_megatron.dataset.config import BuildConfig
-from cite_megatron.provenance import Provenance, library_versions
+from cite_megatron.folders.checksums import digest
+from cite_megatron.folders.provenance import Provenance, library_versions
 
 # Rises when a change to the code gives other pairs, tokens or rows for the same settings.
 BUILD_VERSION = 2

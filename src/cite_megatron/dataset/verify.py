@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
-from cite_megatron.cache import cache_folder
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.arms import ARMS, AWARE, Arm
 from cite_megatron.dataset.config import BuildConfig
@@ -24,6 +23,7 @@ from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.exactness import spread
 from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.folders.cache import cache_folder
 from cite_megatron.progress import progress
 from cite_megatron.workers import worker_count
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from cite_megatron.checksums import fingerprint
 from cite_megatron.evaluate.config import PAIR_PROBES, PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.journal import Journal
 from cite_megatron.evaluate.measures import favourite_share, summarize
@@ -21,10 +20,11 @@ from cite_megatron.evaluate.questions import Questions
 from cite_megatron.evaluate.scorer import Scorer, ScorerMap, choose_devices, job_size, require_finite, scorers
 from cite_megatron.evaluate.scores import Outcomes, write_scores
 from cite_megatron.evaluate.tasks import Exam
+from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.provenance import library_versions
+from cite_megatron.folders.results import locked, publish
 from cite_megatron.progress import log, progress
-from cite_megatron.provenance import library_versions
 from cite_megatron.reading import Reading
-from cite_megatron.results import locked, publish
 
 
 def evaluate_model(

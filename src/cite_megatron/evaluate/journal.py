@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import checksum_of
-from cite_megatron.results import claim, naming, own_files, remove_own
+from cite_megatron.folders.checksums import checksum_of
+from cite_megatron.folders.results import claim, naming, own_files, remove_own
 
 JOURNAL = "unfinished.jsonl"
 _VERSION = 1

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import digest, fingerprint
+from cite_megatron.folders.checksums import digest, fingerprint
+from cite_megatron.folders.results import MANIFEST
 from cite_megatron.hub import fetch_model
 from cite_megatron.reading import Reading, export_manifest, is_edited
-from cite_megatron.results import MANIFEST
 
 # The weights, an adapter, the config, and the tokenizer with its chat templates.
 _DECIDING_FILES = (
@@ -17,7 +17,7 @@ _DECIDING_FILES = (
 
 def loadable_model(model: str | Path) -> str:
     """A name or folder that transformers loads. A run is exported first."""
-    from cite_megatron.train.export import model_folder
+    from cite_megatron.export.stage import model_folder
 
     path = Path(model).expanduser()
     return model_folder(str(path if path.exists() else model))

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import fingerprint
 from cite_megatron.errors import CiteMegatronError, InputError, SettingsError, UnsupportedError
 from cite_megatron.evaluate.config import TASK_FILE_SUFFIXES, TASKS, EvalConfig
 from cite_megatron.evaluate.measures import RESERVED_NAMES
@@ -21,6 +20,7 @@ from cite_megatron.evaluate.tasks import (
     quiet_lm_eval,
     sampled_exam,
 )
+from cite_megatron.folders.checksums import fingerprint
 
 _NAME = re.compile(r"\w[\w.+=-]{0,99}")  # it becomes a file's name
 _METRICS = ("acc", "acc_norm")  # the first that a task has is its score

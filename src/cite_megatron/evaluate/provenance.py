@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import digest, fingerprint
 from cite_megatron.evaluate.config import HELDOUT_TASKS, EvalConfig
 from cite_megatron.evaluate.encoding import ChoiceEncoder
 from cite_megatron.evaluate.origin import loadable_model
@@ -11,7 +10,8 @@ from cite_megatron.evaluate.other_tasks import load_other_exams
 from cite_megatron.evaluate.probes import open_probes
 from cite_megatron.evaluate.task_files import TaskFolder
 from cite_megatron.evaluate.unread import read_papers
-from cite_megatron.provenance import Provenance, library_versions
+from cite_megatron.folders.checksums import digest, fingerprint
+from cite_megatron.folders.provenance import Provenance, library_versions
 
 # Rises when the same model and settings come to give other scores. Release 0.1 is 1.
 SCORING_VERSION = 3
@@ -22,7 +22,7 @@ def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> 
 
     If the model may have read some of the held-out papers, `config.unread_by` must name it or its datasets.
     """
-    import torch
+    from cite_megatron.hardware import gpu_count
 
     names = config.task_names
     published = [name for name in names if name not in HELDOUT_TASKS]
@@ -35,7 +35,7 @@ def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> 
             "seed": config.seed if any(map(config.limit_of, published)) else None,
             "fewshot": config.fewshot,
             "chat_template": config.chat_template,
-            **config.batching(torch.cuda.is_available()),
+            **config.batching(gpu_count() > 0),
             "dtype": config.scoring_dtype,
             "add_bos_token": config.add_bos_token,
         },

@@ -22,9 +22,9 @@ from cite_megatron.evaluate.encoding import ChoiceEncoder, Encoded, unloadable
 from cite_megatron.evaluate.likelihoods import Ending, Likelihoods
 from cite_megatron.evaluate.probes import PairText
 from cite_megatron.evaluate.tasks import Question, quiet_lm_eval
+from cite_megatron.hardware import gpu_count, tf32_off
 from cite_megatron.hub import fetch_model
 from cite_megatron.settings import PositiveCount, checked
-from cite_megatron.train.hardware import tf32_off
 from cite_megatron.workers import open_dedicated
 
 # Calls a method of Scorer with each tuple of arguments, and yields the results in order.
@@ -197,7 +197,7 @@ def require_finite(values: Iterable[float], what: str) -> None:
 def choose_devices(workers: int | None) -> list[str]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UnsupportedError("scoring uses every visible GPU by itself; start it once, without torchrun")
-    gpus = torch.cuda.device_count()
+    gpus = gpu_count()
     count = checked("workers", workers, PositiveCount | None) or gpus or 1
     return [f"cuda:{index % gpus}" if gpus else "cpu" for index in range(count)]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from cite_megatron.dataset.store.reader import Dataset
+from cite_megatron.folders.results import MANIFEST
 from cite_megatron.reading import Reading, own_manifest
-from cite_megatron.results import MANIFEST
-from cite_megatron.train.run import START, Run
+from cite_megatron.run.record import START, Run
 
 
 def read_papers(probes: Dataset, readers: Iterable[str | Reading]) -> list[str]:

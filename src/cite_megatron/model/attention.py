@@ -11,8 +11,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cite_megatron.model.layers import centred_rms_norm, rms_norm
-from cite_megatron.model.rope import rotate
+from cite_megatron.model.layers import centred_rms_norm, rms_norm, rotate
 
 # All but cuDNN's, which builds a graph for each new length.
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cite_megatron.model.architecture import Architecture
+from cite_megatron.pretrained.architecture import Architecture
 
 NO_TARGET = -1
 

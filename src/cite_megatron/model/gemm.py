@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from cite_megatron.model import cublaslt, fp8
+from cite_megatron.model import fp8
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.fp8 import Cast, Operand, Quantized
+from cite_megatron.model.tuned import cublaslt
 
 # torch's fp32 GEMM goes to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast
 # there, but builds a kernel for each shape, which only a large GEMM repays.
@@ -26,7 +27,7 @@ class Gemms:
         self._weight_peak: torch.Tensor | None = None
         self._cublaslt = execution.cublaslt
         if execution.fused:
-            from cite_megatron.model.kernels.cast import quantize
+            from cite_megatron.model.tuned.cast import quantize
 
             self._quantize: Any = quantize
         else:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
 from cite_megatron.model.execution import Adapters
-from cite_megatron.model.mapping import DOWN, UP, Block, projections
+from cite_megatron.pretrained.mapping import DOWN, UP, Block, projections
 
 
 def initial_values(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:

@@ -23,7 +23,7 @@ class HeadLoss:
         self._measuring_gemms = Gemms(execution, in_fp8=False)
         self._score, self._differentiate = execution.kernel(score), execution.kernel(differentiate)
         if execution.fused:
-            from cite_megatron.model.kernels import vocabulary as kernels
+            from cite_megatron.model.tuned import vocabulary as kernels
 
             self._score, self._differentiate = kernels.score, kernels.differentiate
 

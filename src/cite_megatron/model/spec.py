@@ -12,11 +12,11 @@ from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.attention import PackedSelfAttention, TorchAttention
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.layers import GatedMLP, GeneralLayer, RMSNorm
 from cite_megatron.model.linear import ColumnLinear, RowLinear
+from cite_megatron.pretrained.architecture import Architecture
 
 
 def transformer_config(architecture: Architecture, execution: Execution, batch_tokens: int) -> Any:
@@ -58,6 +58,7 @@ def transformer_config(architecture: Architecture, execution: Execution, batch_t
         pipeline_model_parallel_size=execution.pipeline_parallel,
         sequence_parallel=execution.sequence_parallel,
         batch_p2p_sync=False,
+        cuda_graph_scope=None,  # in 0.16 its default is deprecated
         calculate_per_token_loss=True,  # so that megatron adds gradients up and leaves the mean to us
         **options,
     )
@@ -71,7 +72,7 @@ def block_spec(config: Any, groups: Any) -> TransformerBlockSubmodules:
     layer_class = TransformerLayer if config.architecture.has_llama_layers else GeneralLayer
     final_norm = RMSNorm
     if config.execution.fused:
-        from cite_megatron.model.fused import FusedLayer, FusedNorm
+        from cite_megatron.model.tuned.layer import FusedLayer, FusedNorm
 
         layer_class, final_norm = FusedLayer, FusedNorm
     if config.execution.backend == "transformer_engine":

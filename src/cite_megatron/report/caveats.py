@@ -88,7 +88,7 @@ def _rounded(group: Comparison) -> Iterator[str]:
         if exported == "float32" != scored:
             narrowed[entry.arm] = None
         elif exported is None and entry.run is not None:
-            from cite_megatron.train.run import Run
+            from cite_megatron.run.record import Run
 
             if any(tensor["dtype"] != "float32" for tensor in Run.open(entry.run).start["tensors"].values()):
                 earlier[entry.arm] = None

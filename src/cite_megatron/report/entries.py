@@ -9,7 +9,7 @@ from typing import Any
 from cite_megatron.errors import DamagedError, InputError, NewerFormatError
 from cite_megatron.evaluate.config import FINETUNE_ARM
 from cite_megatron.evaluate.scores import Scores
-from cite_megatron.results import FORMAT_VERSIONS, MANIFEST, own_files, read_manifest
+from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST, own_files, read_manifest
 
 BASE = "base"  # the arm that had no continual pre-training
 UNFINISHED = "unfinished.json"  # lists a study's scores until its manifest does

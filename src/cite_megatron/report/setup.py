@@ -66,7 +66,7 @@ def _facts(entry: Entry, scores: Scores, datasets: Manifests) -> dict[str, Any] 
     if entry.run is None:
         facts = scores.model.get("training")
         return facts and {**facts, "seed": entry.seed}
-    from cite_megatron.train.run import Run
+    from cite_megatron.run.record import Run
 
     run = Run.open(entry.run)
     settings = run.start["settings"]

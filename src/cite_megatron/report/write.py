@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import fingerprint
+from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.results import read_manifest, staged, write_manifest
 from cite_megatron.progress import counted
 from cite_megatron.report import plots
 from cite_megatron.report.caveats import warnings_about
@@ -25,7 +26,6 @@ from cite_megatron.report.sections import measure_blocks
 from cite_megatron.report.setup import Manifests, setup_blocks, training_of
 from cite_megatron.report.spreadsheets import differences_csv, scores_csv
 from cite_megatron.report.wording import PAPER, PUBLISHED, PUBLISHED_ARMS
-from cite_megatron.results import read_manifest, staged, write_manifest
 
 
 def write_report(
@@ -85,7 +85,7 @@ def _curves(group: Comparison) -> Iterator[Block]:
     runs: dict[str, list[plots.Metrics]] = {}
     for entry, _ in group.members:
         if entry.run is not None:
-            from cite_megatron.train.run import Run
+            from cite_megatron.run.record import Run
 
             runs.setdefault(entry.arm, []).append(Run.open(Path(entry.run)).metrics())
     if svg := plots.curves(runs):

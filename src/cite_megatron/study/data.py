@@ -14,12 +14,12 @@ from cite_megatron.dataset.earlier import is_built_from
 from cite_megatron.dataset.provenance import build_provenance
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.tokens.tokenizer import tokenizer_fingerprint
-from cite_megatron.durable import write_json
 from cite_megatron.errors import SettingsError
 from cite_megatron.evaluate.origin import loadable_model
-from cite_megatron.ownership import claim, place, scratch
+from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.ownership import claim, place, scratch
+from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST
 from cite_megatron.progress import log
-from cite_megatron.results import FORMAT_VERSIONS, MANIFEST
 from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
 from cite_megatron.study.folders import StepFolders, is_earlier
 from cite_megatron.study.planted import WORLD, write_world

@@ -11,14 +11,14 @@ from typing import TypeVar
 
 from cite_megatron.dataset.arms import AWARE
 from cite_megatron.dataset.store.reader import Dataset
-from cite_megatron.model.pretrained import Pretrained
+from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.progress import log
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.study.config import StudyArm, StudyConfig
 from cite_megatron.study.data import StudyData
 from cite_megatron.study.fairness import Yardstick
 from cite_megatron.study.folders import StepFolders
 from cite_megatron.study.recipes import Recipe, Recipes, dataset_of, fitted
-from cite_megatron.train.config import TrainSettings
 
 Training = TypeVar("Training", bound=TrainSettings)
 

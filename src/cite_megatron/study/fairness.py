@@ -6,9 +6,8 @@ from typing import Any
 
 from cite_megatron.dataset.arms import AWARE, UNAWARE
 from cite_megatron.dataset.config import BuildConfig
+from cite_megatron.run.config import TrainSettings, default_batch_rows
 from cite_megatron.study.config import PAPER_DATASET, StudyArm
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.length import default_batch_rows
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from cite_megatron.checksums import fingerprint
 from cite_megatron.errors import DamagedError
+from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.results import MANIFEST, read_manifest
 from cite_megatron.progress import log
-from cite_megatron.results import MANIFEST, read_manifest
 
 _KEY_DIGITS = 10
 _ANY_KEY = "[0-9a-f]" * _KEY_DIGITS

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 
 from cite_megatron.errors import StoppedError
-from cite_megatron.results import atomic_file, claim, remove_own
+from cite_megatron.folders.results import atomic_file, claim, remove_own
+from cite_megatron.hardware import gpu_count
 from cite_megatron.settings import to_dict
 from cite_megatron.stopping import STOP_FILE_VARIABLE, stop_requests
 from cite_megatron.study.config import StudyConfig
@@ -62,7 +62,7 @@ def _launcher(config: StudyConfig, trains: bool) -> Sequence[str]:
 
     A stage on GPUs gets a process of its own, so that it starts with their whole memory.
     """
-    gpus = torch.cuda.device_count()
+    gpus = gpu_count()
     processes = config.processes or gpus
     if trains and config.launcher:
         return config.launcher

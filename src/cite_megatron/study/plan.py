@@ -9,26 +9,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cite_megatron.corpus.inputs import find_inputs, is_result
 from cite_megatron.corpus.reuse import stored_corpus
 from cite_megatron.dataset.arms import ARMS, AWARE, Group
 from cite_megatron.dataset.build import build_dataset, check_build
 from cite_megatron.errors import InputError, UnsupportedError
-from cite_megatron.model.architecture import Architecture
-from cite_megatron.model.mapping import adapter_parameters
+from cite_megatron.hardware import gpu_count
+from cite_megatron.plan.dry_run import Forecast, forecast, time_span
+from cite_megatron.pretrained.architecture import Architecture
+from cite_megatron.pretrained.mapping import adapter_parameters
 from cite_megatron.progress import counted
 from cite_megatron.report.document import TextTable, to_markdown
+from cite_megatron.run.checkpoints import checkpoint_bytes
+from cite_megatron.run.config import TrainConfig
 from cite_megatron.settings import from_dict
 from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
 from cite_megatron.study.data import StudyData
 from cite_megatron.study.fairness import Yardstick
 from cite_megatron.study.folders import StepFolders
 from cite_megatron.study.run import planned_models
-from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.planner import RunEstimate, estimate_run, time_span
-from cite_megatron.train.saving import checkpoint_bytes
 
 _PILOT_PAIRS = 2000
 _PILOT_FILES = 3
@@ -54,10 +53,10 @@ def plan_study(config: StudyConfig) -> str:
     runs, seeds = [run for run, _ in costs], len(config.seeds)
     for arm, run in zip(arms, runs, strict=True):
         # With no GPU here and no number given, the plan is only a guess at the machine.
-        if not run.fits and (config.processes or torch.cuda.is_available()):
+        if not run.fits and (config.processes or gpu_count()):
             raise UnsupportedError(
-                f"the arm {arm.name} does not fit the memory of {run.layout.gpus} x {run.hardware.name}; "
-                "train --dry-run suggests a layout"
+                f"the arm {arm.name} does not fit the memory of {run.plan.job.gpus} x "
+                f"{run.plan.job.hardware.name}; train --dry-run suggests a layout"
             )
     disk = [_run_bytes(arm, run) for arm, run in zip(arms, runs, strict=True)]
     datasets = sum(
@@ -67,7 +66,7 @@ def plan_study(config: StudyConfig) -> str:
         [
             arm.name,
             str(seeds),
-            f"{run.inputs.stream.steps:,}",
+            f"{run.plan.stream.steps:,}",
             f"{run.tokens:,.0f}",
             _size(size),
             _time([run]),
@@ -76,7 +75,7 @@ def plan_study(config: StudyConfig) -> str:
     ]
     table = TextTable(["Arm", "Runs", "Steps a run", "Tokens a run", "Disk a run", "Time a run"], rows)
     planned = list(planned_models(config))
-    steps_in_all = seeds * sum(run.inputs.stream.steps for run in runs)
+    steps_in_all = seeds * sum(run.plan.stream.steps for run in runs)
     finetunings = counted(sum(slot.finetuned for slot in planned), "fine-tuning run")
     lines = {
         "datasets": f"NOT CHECKED: {unread}"
@@ -99,7 +98,7 @@ def _pilot_inputs(config: StudyConfig) -> tuple[tuple[str, ...], str | None]:
     if not config.inputs or is_result(Path(config.inputs[0]).expanduser()):
         return config.inputs, None
     study = Path(config.output).absolute()
-    reading = {"citations": config.citations, "columns": config.columns, "skip_bad": config.skip_bad}
+    reading: Any = {"citations": config.citations, "columns": config.columns, "skip_bad": config.skip_bad}
     if corpus := stored_corpus(config.inputs, study / "corpus", **reading, workers=config.workers):
         return (str(corpus.path),), None
     files = find_inputs(config.inputs, study)
@@ -155,23 +154,23 @@ class _Pilot:
         size = _PILOT_PAIRS if arm.build.pairs else manifest["arms"][AWARE.name]["tokens"]
         return cls(folder, files, manifest, int(arm.build.pairs or arm.build.tokens or 0) / size)
 
-    def estimate(self, arm: StudyArm, pilot: StudyConfig, yardstick: Yardstick) -> tuple[RunEstimate, float]:
+    def estimate(self, arm: StudyArm, pilot: StudyConfig, yardstick: Yardstick) -> tuple[Forecast, float]:
         """One run, which goes over the pilot's rows as often as its length needs, and its data's bytes."""
         settings = yardstick.fitted(arm.train, arm.build, self.manifest["arms"][self.files]["rows"])
         given = {"model": pilot.base_model, "data": self.folder, "arm": self.files, "output": ""}
-        run = estimate_run(from_dict(TrainConfig, {**vars(settings), **given}), pilot.processes)
+        run = forecast(from_dict(TrainConfig, {**vars(settings), **given}), pilot.processes)
         files = self.manifest["files"]
         return run, self.scale * sum(
             files[name]["bytes"] for name in files if name.startswith(f"{self.files}.")
         )
 
 
-def _run_bytes(arm: StudyArm, run: RunEstimate) -> int:
+def _run_bytes(arm: StudyArm, run: Forecast) -> int:
     """The checkpoints that are kept, and the export, which takes at most four bytes a parameter."""
     settings = arm.train
-    saves = math.ceil(run.inputs.stream.steps / settings.save_every) if settings.save_every else 1
+    saves = math.ceil(run.plan.stream.steps / settings.save_every) if settings.save_every else 1
     kept = min(max(saves, 1), settings.keep_checkpoints)
-    model, adapters = run.inputs.model.architecture, run.layout.execution.adapters
+    model, adapters = run.plan.model.architecture, run.plan.job.execution.adapters
     parameters = _parameters(model)
     trained = adapter_parameters(model, adapters.rank, adapters.targets) if adapters else parameters
     return kept * checkpoint_bytes(trained, settings.checkpoint_moments) + 4 * parameters
@@ -187,6 +186,6 @@ def _size(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
-def _time(runs: list[RunEstimate]) -> str:
+def _time(runs: list[Forecast]) -> str:
     hours = [run.hours for run in runs if run.hours is not None]
     return time_span(sum(hours)) if len(hours) == len(runs) else "unknown"

@@ -9,15 +9,14 @@ from cite_megatron.dataset.arms import AWARE
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.errors import InputError, SettingsError
 from cite_megatron.evaluate.config import HELDOUT_TASKS
-from cite_megatron.model.pretrained import Pretrained
+from cite_megatron.folders.results import MANIFEST
+from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.reading import Reading
-from cite_megatron.results import MANIFEST
+from cite_megatron.run.config import TrainSettings, run_rows
+from cite_megatron.run.record import START, Run
 from cite_megatron.study.config import StudyArm, StudyConfig
 from cite_megatron.study.data import StudyData
 from cite_megatron.study.fairness import Yardstick
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.length import run_rows
-from cite_megatron.train.run import START, Run
 
 
 @dataclass(frozen=True)

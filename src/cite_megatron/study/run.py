@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import fingerprint
 from cite_megatron.dataset.arms import ARMS, UNAWARE
-from cite_megatron.durable import write_json
 from cite_megatron.errors import DamagedError, InputError, SettingsError
 from cite_megatron.evaluate.origin import loadable_model
-from cite_megatron.model.pretrained import Pretrained
-from cite_megatron.ownership import claim, remove_own
+from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.ownership import claim, remove_own
+from cite_megatron.folders.results import FORMAT_VERSIONS, locked, read_manifest, write_manifest
+from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.progress import log
 from cite_megatron.report.entries import BASE, UNFINISHED, Entry, StudyResults
 from cite_megatron.report.write import write_report
-from cite_megatron.results import FORMAT_VERSIONS, locked, read_manifest, write_manifest
 from cite_megatron.settings import to_dict
 from cite_megatron.study.config import StudyArm, StudyConfig
 from cite_megatron.study.data import StudyData

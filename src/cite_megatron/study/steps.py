@@ -6,30 +6,29 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from cite_megatron.checksums import fingerprint
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.evaluate.config import FINETUNE_ARM, EvalConfig
+from cite_megatron.evaluate.finetune import FinetuneConfig, finetune_model, training_dataset
 from cite_megatron.evaluate.origin import loadable_model, model_digest
 from cite_megatron.evaluate.provenance import scores_provenance
 from cite_megatron.evaluate.scores import Scores
-from cite_megatron.finetune import FinetuneConfig, finetune_model, training_dataset
-from cite_megatron.model.pretrained import Pretrained
+from cite_megatron.export.stage import export_model, is_current
+from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.provenance import Provenance
+from cite_megatron.folders.results import MANIFEST, read_manifest
+from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.progress import log
-from cite_megatron.provenance import Provenance
 from cite_megatron.reading import is_edited
-from cite_megatron.results import MANIFEST, read_manifest
+from cite_megatron.run.checkpoints import Checkpoints
+from cite_megatron.run.config import TrainConfig, TrainSettings, resolved
+from cite_megatron.run.record import Run, run_provenance
 from cite_megatron.settings import from_dict
 from cite_megatron.study.config import StudyConfig
 from cite_megatron.study.earlier import with_earlier_defaults
 from cite_megatron.study.folders import Slot, StepFolders, is_earlier
 from cite_megatron.study.launch import Stage, run_stage
 from cite_megatron.study.recipes import Recipe, Recipes, has_begun
-from cite_megatron.train.checkpoints import Checkpoints
-from cite_megatron.train.config import TrainConfig, TrainSettings
-from cite_megatron.train.export import export_model, is_current
-from cite_megatron.train.length import resolved
-from cite_megatron.train.run import Run, run_provenance
 
 
 @dataclass(frozen=True)

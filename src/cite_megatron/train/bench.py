@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.batch import MicroBatch, Row, pack
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.gpt import PackedGPT, gather_gradient
+from cite_megatron.pretrained.architecture import Architecture
 from cite_megatron.train.gap import gap_of, loss_error, products
 from cite_megatron.train.trainer import fill_randomly
-from cite_megatron.train.trials import Trial
 
 # Relative errors of the loss and of each tensor's gradient. BF16 keeps 8 bits of a number, FP8 3 or 4.
 LOSS_LIMITS = {"fp32": 1e-5, "bf16": 2e-3, "fp8": 1e-2}
@@ -43,7 +42,7 @@ class Bench:
         self, architecture: Architecture, execution: Execution, groups: Any, row_tokens: int
     ) -> None:
         self._groups = groups
-        self._candidate, self._row_tokens = execution, row_tokens
+        self.candidate, self._row_tokens = execution, row_tokens
         self._real_layers = architecture.layers // execution.pipeline_parallel
         self._architecture, self._alone = _shortened(architecture, execution)
         generator = np.random.default_rng(0)
@@ -52,7 +51,8 @@ class Bench:
         ]
         self._loss, self._gradients = self._reference()
 
-    def attempt(self) -> Trial:
+    def attempt(self) -> tuple[str | None, float, float, str | None]:
+        """The fields of a `Trial`."""
         execution = self._alone
         tokens = execution.batch_tokens(execution.micro_rows * self._row_tokens)
         model = self._model(execution, tokens)
@@ -65,7 +65,7 @@ class Bench:
             losses["the held-out loss"] = sum(model.eval()(batch).sum().item() for batch in batches)
         failure, error = self._judge(losses, _gradients(model))
         milliseconds = math.inf if failure else self._time(model.train(), batches[0])
-        return Trial(self._candidate, failure, error, milliseconds, attention)
+        return failure, error, milliseconds, attention
 
     def _row(self, shares: tuple[float, ...], generator: np.random.Generator) -> Row:
         lengths = np.array([length for share in shares if (length := int(share * self._row_tokens))] or [2])
@@ -100,7 +100,7 @@ class Bench:
     def _judge(
         self, losses: dict[str, float], gradients: dict[str, torch.Tensor]
     ) -> tuple[str | None, float]:
-        precision = self._candidate.precision
+        precision = self.candidate.precision
         gaps = {name: gap_of(products(gradients[name], total)) for name, total in self._gradients.items()}
         checks = [
             *((what, loss_error(loss, self._loss), LOSS_LIMITS[precision]) for what, loss in losses.items()),

@@ -1,19 +1,18 @@
 """Says which backends this machine has, whether they work, and how to get the others."""
 
 import platform
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from typing import Any
 
-import torch
-
 from cite_megatron.errors import UnsupportedError
-from cite_megatron.model.architecture import read_architecture
-from cite_megatron.train.backends import ATTENTION_KERNELS, FP8_NEEDS, attention_lack, candidates, name_of
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.hardware import GET_ENGINE, Hardware
-from cite_megatron.train.processes import joined_processes
-from cite_megatron.train.selfcheck import Selection
+from cite_megatron.hardware import Hardware, gpu_count, import_megatron
+from cite_megatron.model.execution import Execution
+from cite_megatron.plan.candidates import FP8_NEEDS, candidates, lacks, name_of
+from cite_megatron.pretrained.architecture import read_architecture
+from cite_megatron.processes import joined_processes
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.train.trials import try_candidate
 
 _PACKAGES = ("torch", "megatron-core", "transformers", "triton", "transformer_engine")
@@ -35,10 +34,9 @@ _LLAMA = read_architecture(
 
 
 def examine_machine() -> str:
-    gpus = torch.cuda.device_count()
-    hardware = Hardware.of(torch.device("cuda", 0) if gpus else torch.device("cpu"))
+    hardware = Hardware.here()
     lines = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
-    lines["device"] = f"{gpus or 1} x {hardware.name}, {hardware.memory_bytes / 2**30:.0f} GiB"
+    lines["device"] = f"{gpu_count() or 1} x {hardware.name}, {hardware.memory_bytes / 2**30:.0f} GiB"
     for name, lack in missing_parts(hardware).items():
         lines[name] = f"no: {lack}" if lack else "yes"
     report = _table(lines)
@@ -50,36 +48,29 @@ def examine_machine() -> str:
 def missing_parts(hardware: Hardware) -> dict[str, str | None]:
     """For each backend, what it lacks here, or None."""
 
-    def gpu_lack(capability: tuple[int, int]) -> str | None:
-        if not hardware.is_gpu:
-            build = (
-                "torch finds none" if torch.version.cuda else "this torch is a CPU build; install a CUDA one"
-            )
-            return f"needs an NVIDIA GPU ({build})"
-        if hardware.capability < capability:
-            return f"needs a GPU of compute capability {capability[0]}.{capability[1]}"
-        return None
-
-    bf16 = gpu_lack((8, 0))
-    engine_fault = hardware.engine_fault or "it is absent"
-    engine = None if hardware.has_transformer_engine else f"{engine_fault}; {GET_ENGINE}"
-    lacks = {
-        "CPU, FP32 and BF16": None,
-        "torch, BF16": bf16,
-        "torch, FP8 tensorwise": gpu_lack(FP8_NEEDS["tensorwise"][0]),
-        "fused Triton kernels": bf16 or (None if hardware.has_triton else "pip install triton"),
-        "Transformer Engine, BF16": _both(bf16, engine),
+    flash = Execution(hardware.device, "bf16", attention="flash2")
+    engine = Execution(hardware.device, "bf16", backend="transformer_engine")
+    parts = {
+        "CPU, FP32 and BF16": Execution(hardware.device),
+        "torch, BF16": flash,
+        "torch, FP8 tensorwise": replace(flash, precision="fp8"),
+        "fused Triton kernels": replace(flash, compile=True),
+        "FlashAttention-3": replace(flash, attention="flash3"),
+        "Transformer Engine, BF16": engine,
+        **{
+            f"Transformer Engine, FP8 {each}": replace(engine, precision="fp8", fp8_recipe=each)
+            for each in FP8_NEEDS
+        },
     }
-    for recipe, (capability, _multiple) in FP8_NEEDS.items():
-        lacks[f"Transformer Engine, FP8 {recipe}"] = gpu_lack(capability) or engine
-    for kernel in ("flash2", "flash3"):
-        lacks[ATTENTION_KERNELS[kernel]] = bf16 or attention_lack(kernel, hardware)
-    return lacks
+    return {name: "; it also ".join(lacks(part, _LLAMA, hardware)) or None for name, part in parts.items()}
 
 
 def _trials(hardware: Hardware) -> dict[str, str]:
     """The self-check that a run starts with, for each precision that this GPU has."""
-    verdicts = {}
+    import_megatron()
+    from cite_megatron.train.selfcheck import Selection
+
+    verdicts: dict[str, str] = {}
     choices: list[dict[str, Any]] = [{"precision": "fp8", "fp8_recipe": recipe} for recipe in FP8_NEEDS]
     with joined_processes() as processes:
         attempt = partial(try_candidate, _LLAMA, row_tokens=_ROW_TOKENS, processes=processes)
@@ -96,10 +87,6 @@ def _trials(hardware: Hardware) -> dict[str, str]:
 def _table(lines: dict[str, str]) -> str:
     width = max(map(len, lines)) + 2
     return "\n".join(f"{name:<{width}}{text}" for name, text in lines.items())
-
-
-def _both(*lacks: str | None) -> str | None:
-    return "; then ".join(filter(None, lacks)) or None
 
 
 def _version(package: str) -> str:

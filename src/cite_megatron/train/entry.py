@@ -3,8 +3,8 @@
 import os
 import subprocess
 
-from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.processes import import_megatron
+from cite_megatron.hardware import import_megatron
+from cite_megatron.run.config import TrainConfig
 
 
 def train_model(config: TrainConfig) -> None:

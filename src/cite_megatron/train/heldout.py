@@ -7,9 +7,9 @@ import numpy as np
 
 from cite_megatron.dataset.store.reader import LabelTrial, in_turn
 from cite_megatron.model.batch import Row
+from cite_megatron.plan.resolve import Plan
+from cite_megatron.plan.rows import GeneralRows, PackedRows
 from cite_megatron.progress import log
-from cite_megatron.train.batches import GeneralRows, PackedRows
-from cite_megatron.train.inputs import RunInputs
 from cite_megatron.train.metrics import BLEND_LOSS
 from cite_megatron.train.trainer import Trainer
 
@@ -21,17 +21,15 @@ _ON_CPU = 2, 8
 class HeldoutChecks:
     """The same rows and trials at every step, so that the figures of a run can be compared."""
 
-    def __init__(self, inputs: RunInputs, on_gpu: bool) -> None:
-        config, dataset = inputs.config, inputs.dataset
-        rows, trials = _ON_GPU if on_gpu else _ON_CPU
+    def __init__(self, plan: Plan) -> None:
+        config, dataset = plan.config, plan.dataset
+        rows, trials = _ON_GPU if plan.job.hardware.is_gpu else _ON_CPU
         rows = rows if config.heldout_rows is None else config.heldout_rows
         trials = trials if config.label_trials is None else config.label_trials
-        papers = PackedRows(
-            dataset, config.arm, heldout=True, vocabulary=inputs.model.architecture.vocabulary
-        )
+        papers = PackedRows(dataset, config.arm, heldout=True, vocabulary=plan.model.architecture.vocabulary)
         self._rows = {"heldout_loss": [papers[number] for number in range(min(rows, len(papers)))]}
-        for number, source in enumerate(inputs.blend if rows else ()):
-            self._rows[BLEND_LOSS + source.name] = _general_rows(inputs, number, rows)
+        for number, source in enumerate(plan.blend if rows else ()):
+            self._rows[BLEND_LOSS + source.name] = _general_rows(plan, number, rows)
         chosen = _balanced(dataset.heldout_label_trials(), trials) if trials else []
         self._linked = np.array([trial.linked for trial in chosen])
         self._trial_rows = _trial_rows(chosen, dataset.row_tokens)
@@ -47,15 +45,15 @@ class HeldoutChecks:
         return figures
 
 
-def _general_rows(inputs: RunInputs, number: int, count: int) -> list[Row]:
+def _general_rows(plan: Plan, number: int, count: int) -> list[Row]:
     """From the documents that tokenising held out, or else from the rows that the run never reaches."""
-    source = inputs.blend[number]
+    source = plan.blend[number]
     if source.heldout_prefix:
-        vocabulary = inputs.model.architecture.vocabulary
-        rows = GeneralRows(source.heldout_prefix, inputs.dataset.row_tokens, vocabulary)
+        vocabulary = plan.model.architecture.vocabulary
+        rows = GeneralRows(source.heldout_prefix, plan.dataset.row_tokens, vocabulary)
         chosen = np.linspace(0, len(rows), min(count, len(rows)), endpoint=False, dtype=int)
     else:
-        rows, chosen = inputs.general[number], inputs.stream.unreached(number)[:count]
+        rows, chosen = plan.general[number], plan.stream.unreached(number)[:count]
     if len(chosen) == 0:
         log.warning("blend: the run trains on all of %s, so it has no held-out loss", source.name)
     return [rows[int(row)] for row in chosen]

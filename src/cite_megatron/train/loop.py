@@ -8,47 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from cite_megatron.errors import DivergedError, StoppedError
+from cite_megatron.folders.results import locked
+from cite_megatron.hardware import Hardware
+from cite_megatron.plan.resolve import Plan, resolve
+from cite_megatron.plan.rows import prefetched
+from cite_megatron.processes import Processes, joined_processes
 from cite_megatron.progress import counted, log, progress
-from cite_megatron.results import locked
+from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
+from cite_megatron.run.config import TrainConfig
+from cite_megatron.run.record import Run, loss_warning, released_files
 from cite_megatron.stopping import stop_requests
-from cite_megatron.train.backends import choose_execution
-from cite_megatron.train.batches import prefetched
-from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
-from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.hardware import Hardware
 from cite_megatron.train.heldout import HeldoutChecks
-from cite_megatron.train.inputs import RunInputs
 from cite_megatron.train.metrics import Metrics, require_loggers
-from cite_megatron.train.processes import Processes, joined_processes
-from cite_megatron.train.run import Run, loss_warning, released_files
-from cite_megatron.train.run_writer import RunWriter
-from cite_megatron.train.saving import Saver, check_disk, diverged
-from cite_megatron.train.start import loaded_trainer
-from cite_megatron.train.tensor_files import load_state
+from cite_megatron.train.records import RunWriter
+from cite_megatron.train.saving import Saver, check_disk, diverged, load_state
+from cite_megatron.train.selfcheck import loaded_trainer
 from cite_megatron.train.trainer import GlobalBatch, StepResult, Trainer, trained_shapes
 
 
 def train_model(config: TrainConfig) -> None:
     """Trains, or resumes, or returns at once if the run is finished. Under torchrun every rank calls it."""
     with joined_processes() as processes, ExitStack() as held:
-        _train(config, processes, Hardware.of(processes.device), held)
+        require_loggers(config)
+        _train(resolve(config, Hardware.here(), processes.count, processes.first), processes, held)
 
 
-def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: ExitStack) -> None:
-    require_loggers(config)
-    inputs, path = RunInputs.open(config), Path(config.output)
-    config = inputs.config
-    architecture, row_tokens, steps = (
-        inputs.model.architecture,
-        inputs.dataset.row_tokens,
-        inputs.stream.steps,
-    )
-    planned = choose_execution(config, architecture, hardware, processes.count, row_tokens)
-    blend_checksums = inputs.read_through(processes)
-    heldout = HeldoutChecks(inputs, hardware.is_gpu)
-    tensors = inputs.model.tensors()
-
-    run = RunWriter(inputs, planned.precision, tensors, blend_checksums)
+def _train(plan: Plan, processes: Processes, held: ExitStack) -> None:
+    config, path, steps = plan.config, Path(plan.config.output), plan.stream.steps
+    parameters = sum(map(math.prod, trained_shapes(plan.model.architecture, plan.job.execution).values()))
+    run, heldout, tensors = RunWriter(plan, plan.read_through(processes)), HeldoutChecks(plan), plan.tensors
     processes.first(lambda: held.enter_context(locked(path, "run", released=released_files)))
     checkpoints = Checkpoints(path, finished=processes.first(run.refuse_another_run))
     checkpoint = checkpoints.newest_whole(processes)
@@ -57,7 +45,6 @@ def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: 
         processes.first(lambda: _warn_if_worse(path))
         return
 
-    parameters = sum(map(math.prod, trained_shapes(architecture, planned).values()))
     export_bytes = 4 * sum(math.prod(tensor.shape) for tensor in tensors.values())  # it may keep fp32
     processes.first(lambda: check_disk(config, checkpoints, checkpoint, parameters, steps, export_bytes))
 
@@ -68,7 +55,7 @@ def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: 
         else:
             trainer.load(tensors, config.seed)
 
-    trainer = held.enter_context(loaded_trainer(config, inputs, hardware, processes, load))
+    trainer = held.enter_context(loaded_trainer(plan, processes, load))
     writers = held.enter_context(processes.second_group())
     saver = held.enter_context(closing(Saver(trainer, config, checkpoints, processes, writers, checkpoint)))
     processes.first(lambda: run.begin(checkpoint))
@@ -76,12 +63,12 @@ def _train(config: TrainConfig, processes: Processes, hardware: Hardware, held: 
     log.info(
         "%s on the %s arm: %s of %s, %s, at a peak rate of %g",
         *(config.model, config.arm, counted(steps, "step"), counted(config.step_rows, "row")),
-        *(counted(inputs.stream.epochs, "epoch"), config.peak_lr),
+        *(counted(plan.stream.epochs, "epoch"), config.peak_lr),
     )
     if checkpoint:
         log.info("resuming after step %d, from %s", checkpoint.step, checkpoint.folder)
     metrics = held.enter_context(closing(Metrics(config, checkpoint.step if checkpoint else 0, processes)))
-    last = _Loop(inputs, trainer, heldout, metrics, saver, processes, hardware).run(checkpoint)
+    last = _Loop(plan, trainer, heldout, metrics, saver).run(checkpoint)
     processes.first(lambda: run.finish(last, checkpoints))
     processes.first(lambda: _warn_if_worse(path))
 
@@ -93,20 +80,18 @@ def _warn_if_worse(run: Path) -> None:
 
 @dataclass
 class _Loop:
-    inputs: RunInputs
+    plan: Plan
     trainer: Trainer
     heldout: HeldoutChecks
     metrics: Metrics
     saver: Saver
-    processes: Processes
-    hardware: Hardware
     step: int = 0
     tokens: int = 0
     sound_at: int = -1  # the last step after whose update the model was seen to give a finite loss
 
     def run(self, resumed_from: Checkpoint | None) -> Checkpoint:
         """A step's only word between the ranks, and its only wait for the device, are in `trainer.step`."""
-        config, stream = self.inputs.config, self.inputs.stream
+        config, stream = self.plan.config, self.plan.stream
         if resumed_from:
             self.step, self.tokens = resumed_from.step, resumed_from.tokens
             if not self._is_sound():
@@ -118,7 +103,7 @@ class _Loop:
             self.metrics.report({"step": 0, **baseline})
         steps = range(self.step + 1, stream.steps + 1)
         batches = prefetched(
-            lambda step: self.trainer.prepare(stream.batch(step)), steps, self.hardware.device
+            lambda step: self.trainer.prepare(stream.batch(step)), steps, self.plan.job.hardware.device
         )
 
         with stop_requests() as request, progress("training", stream.steps, self.step) as advance:
@@ -149,7 +134,7 @@ class _Loop:
             what = f"the loss ({result.loss}) or the gradient norm ({result.grad_norm})"
             # Both came from the weights of the step before, so a checkpoint of that one is not good.
             raise diverged(self.step, what, self.saver.last_before(self.step - 1))
-        peak_flops = self.hardware.peak_flops
+        peak_flops = self.plan.job.hardware.peak_flops
         record: dict[str, Any] = {
             "step": self.step,
             "loss": result.loss,
@@ -157,11 +142,11 @@ class _Loop:
             "lr": result.lr,
             "tokens": self.tokens,
             "tokens_per_second": batch.tokens / seconds,
-            "mfu": batch.flops / seconds / (peak_flops * self.processes.count) if peak_flops else None,
-            "memory_gib": self.hardware.peak_memory_bytes() / 2**30,
+            "mfu": batch.flops / seconds / (peak_flops * self.plan.job.gpus) if peak_flops else None,
+            "memory_gib": self.plan.job.hardware.peak_memory_bytes() / 2**30,
             "data_wait_share": waited_seconds / seconds,
         }
-        if self.step == self.inputs.stream.steps or self._is_due(self.inputs.config.heldout_every):
+        if self.step == self.plan.stream.steps or self._is_due(self.plan.config.heldout_every):
             record |= self._measure()
         self.metrics.report(record)
 
@@ -179,7 +164,7 @@ class _Loop:
 
     def _is_sound(self) -> bool:
         """A step's loss is from before its update, and weights can be finite and yet overflow in use."""
-        rows = [] if self.sound_at == self.step else self.inputs.stream.batch(max(self.step, 1))[:1]
+        rows = [] if self.sound_at == self.step else self.plan.stream.batch(max(self.step, 1))[:1]
         return not rows or math.isfinite(self.trainer.sample_losses(rows).sum())
 
     def _save(self, in_background: bool) -> None:

@@ -4,6 +4,7 @@ What the trainer needs of megatron's internals is in this file, so a new release
 """
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,9 +23,9 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import random
 
 from cite_megatron.model.execution import Execution
-from cite_megatron.train.cpu import megatron_on_cpu
 
 # megatron's own choice of a bucket: enough to fill the links, for a few replicas and for each of many.
 _LEAST_PARAMETERS, _PARAMETERS_FOR_A_REPLICA = 40_000_000, 1_000_000
@@ -184,3 +185,64 @@ def master_weights(optimizer: Any, parameter: Any) -> tuple[Any, int] | None:
     group, index = optimizer.model_param_group_index_map[parameter]
     start = optimizer._get_model_param_range_map(parameter)["param"].start
     return optimizer.optimizer.param_groups[group]["params"][index], start
+
+
+# The rest lets unmodified megatron-core run on a CPU. It asks for CUDA by name in a few dozen places, though
+# its arithmetic is plain torch. While a model is alive, its modules see a `torch` whose GPU is the CPU.
+_CPU = torch.device("cpu")
+
+
+class _Amended:
+    """A module with a few names replaced."""
+
+    def __init__(self, module: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+@contextmanager
+def megatron_on_cpu() -> Iterator[None]:
+    cuda = _Amended(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=_nothing,
+        current_stream=_nothing,
+        # No model here has dropout, so megatron's random streams are never drawn from.
+        manual_seed=_nothing,
+        get_rng_state=lambda *_, **__: torch.get_rng_state(),
+    )
+    factories = {name: _on_cpu(getattr(torch, name)) for name in ("tensor", "empty", "zeros", "ones")}
+    amended = _Amended(torch, cuda=cuda, **factories)
+    with ExitStack() as patches:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("megatron.") and vars(module).get("torch") is torch:
+                patches.enter_context(patch.object(module, "torch", amended))
+        patches.enter_context(patch.object(random, "_get_cuda_rng_state", cuda.get_rng_state))
+        patches.enter_context(patch.object(random, "_set_cuda_rng_state", _nothing))
+        yield
+
+
+@contextmanager
+def tensors_pass_for_cuda() -> Iterator[None]:
+    """For building a model and its optimizer only, since these are methods of every tensor."""
+    type_of = torch.Tensor.type
+
+    def cuda_type_of(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        result = type_of(tensor, *arguments, **options)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    with patch.multiple(torch.Tensor, type=cuda_type_of, cuda=lambda tensor, *_, **__: tensor):
+        yield
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def make(*arguments: Any, device: Any = None, **options: Any) -> torch.Tensor:
+        return factory(*arguments, device=_CPU if device == "cuda" else device, **options)
+
+    return make
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass

@@ -10,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.durable import atomic_file, naming, sync, write_json
 from cite_megatron.errors import CiteMegatronError, UnsupportedError
+from cite_megatron.folders.durable import atomic_file, naming, sync, write_json
+from cite_megatron.folders.results import claim
+from cite_megatron.processes import Processes
 from cite_megatron.progress import log
-from cite_megatron.results import claim
+from cite_megatron.run.config import TrainConfig
+from cite_megatron.run.record import BASELINE, METRICS, read_steps
 from cite_megatron.settings import to_dict
-from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.processes import Processes
-from cite_megatron.train.run import BASELINE, METRICS, read_steps
 
 BLEND_LOSS = "blend_loss/"  # followed by the source's name
 

@@ -12,8 +12,8 @@ import torch
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-from cite_megatron.model.mapping import Block
-from cite_megatron.train.config import TrainSettings
+from cite_megatron.pretrained.mapping import Block
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.train.megatron import Replicated, master_weights, optimizer_of
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

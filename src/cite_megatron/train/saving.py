@@ -3,32 +3,27 @@
 import math
 import os
 import shutil
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
+import torch
 
 from cite_megatron.errors import DivergedError, UnsupportedError
+from cite_megatron.processes import Processes
 from cite_megatron.progress import log
-from cite_megatron.train.checkpoints import Checkpoint, Checkpoints
-from cite_megatron.train.config import TrainConfig
-from cite_megatron.train.processes import Processes
-from cite_megatron.train.tensor_files import Piece, file_names, first_not_finite, owned_pieces, write_pieces
-
-if TYPE_CHECKING:
-    from cite_megatron.train.trainer import Trainer
+from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, checkpoint_bytes
+from cite_megatron.run.config import TrainConfig
+from cite_megatron.run.tensors import Piece, file_names, first_not_finite, read_pieces, write_pieces
+from cite_megatron.train.trainer import Trainer
 
 _MEMORY_MARGIN = 1.25
 # Each takes less of the disk than those before it, with which it adds up.
 _DISK_SAVINGS = ({"keep_checkpoints": 1}, {"checkpoint_moments": "bf16"}, {"overwrite_checkpoint": True})
-
-
-def checkpoint_bytes(parameters: int, moments: str | None) -> int:
-    """The fp32 weights, and Adam's two moments in that precision. Before the first step there are none."""
-    return parameters * (4 + {"fp32": 8, "bf16": 4, None: 0}[moments])
 
 
 def diverged(step: int, what: str, last_good: Checkpoint | None) -> DivergedError:
@@ -46,7 +41,7 @@ class Saver:
 
     def __init__(
         self,
-        trainer: "Trainer",
+        trainer: Trainer,
         config: TrainConfig,
         checkpoints: Checkpoints,
         processes: Processes,
@@ -120,6 +115,34 @@ class Saver:
             if keep == 0:
                 log.warning("the only checkpoint makes room for the next; until that is saved there is none")
             self._checkpoints.prune(keep)
+
+
+def owned_pieces(trainer: Trainer, step: int, moments: str = "fp32") -> list[Piece]:
+    """This rank's part of a checkpoint, as views of the optimizer's tensors."""
+    originals = (shard for shard in trainer.optimizer.shards if shard.original)
+    return _pieces(trainer, originals, step, torch.bfloat16 if moments == "bf16" else torch.float32)
+
+
+def load_state(trainer: Trainer, folder: Path, step: int) -> None:
+    read_pieces(folder, _pieces(trainer, trainer.optimizer.shards, step, torch.float32))
+    trainer.optimizer.set_step(step)
+    trainer.optimizer.publish()
+
+
+def _pieces(trainer: Trainer, shards: Iterable[Any], step: int, moments: torch.dtype) -> list[Piece]:
+    return [
+        Piece(
+            f"{kind}.{block.tensor}",
+            trainer.shapes[block.tensor],
+            block.offset,
+            view,
+            view.dtype if kind == "weights" else moments,
+        )
+        for shard in shards
+        for kind, tensor in trainer.optimizer.state(shard).items()
+        if step > 0 or kind == "weights"  # the moments start at zero
+        for block, view in shard.views(tensor)
+    ]
 
 
 def check_disk(

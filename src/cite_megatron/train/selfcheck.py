@@ -5,64 +5,63 @@ A fault in a fast path may cost speed, but never the run and never a wrong weigh
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from cite_megatron.errors import UnsupportedError
-from cite_megatron.model.architecture import Architecture
+import torch
+
+from cite_megatron.errors import CiteMegatronError, UnsupportedError
+from cite_megatron.hardware import ENGINE, GET_ENGINE, Hardware
 from cite_megatron.model.execution import Execution
+from cite_megatron.plan.candidates import describe, name_of
+from cite_megatron.plan.job import Job
+from cite_megatron.plan.memory import gib
+from cite_megatron.plan.resolve import Plan
+from cite_megatron.processes import Processes, warn_of_idle_gpus
 from cite_megatron.progress import log
-from cite_megatron.train.backends import Backend, candidates, choose_execution, name_of
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.hardware import ENGINE, GET_ENGINE, Hardware
-from cite_megatron.train.memory import estimate_memory, fit_to_memory, gib
-from cite_megatron.train.processes import Processes
-from cite_megatron.train.trials import Trial, try_candidate
+from cite_megatron.run.config import TrainSettings
+from cite_megatron.train.gap import loss_error
+from cite_megatron.train.trainer import Trainer, start_trainer
+from cite_megatron.train.trials import Trial, described, try_candidate
 
 _LEAD = 0.99  # a later candidate must win by more than the timing's noise
+# Of the loss and of the whole gradient, from plain torch. They are wider than a trial's, since a trained
+# model is deep, and near a minimum its gradient is a small difference of large terms.
+LIMITS_ON_REAL_WEIGHTS = {"fp32": (1e-4, 0.01), "bf16": (0.01, 0.25), "fp8": (0.05, 0.9)}
 
 
 class Selection:
     """Every rank calls each method, inside `joined_processes`."""
 
-    def __init__(self, backends: list[Backend], attempt: Callable[[Execution], Trial]) -> None:
-        self._attempt, self._last_form = attempt, backends[-1][-1]
-        self._backends: list[tuple[Iterator[list[Execution]], list[Trial]]] = [
-            (iter(forms), []) for forms in backends
-        ]
+    def __init__(self, candidates: list[Execution], attempt: Callable[[Execution], Trial]) -> None:
+        self._attempt, self._untried, self._last_form = attempt, list(candidates), _form(candidates[-1])
+        self._usable: list[Trial] = []
         self.trials: list[Trial] = []  # all so far
 
     @classmethod
-    def of(
-        cls,
-        settings: TrainSettings,
-        architecture: Architecture,
-        hardware: Hardware,
-        processes: Processes,
-        row_tokens: int,
-    ) -> "Selection":
-        def attempt(candidate: Execution) -> Trial:
-            sizes = processes.count, row_tokens
-            execution = fit_to_memory(architecture, candidate, settings, hardware, *sizes)
-            if not hardware.is_gpu:
+    def of(cls, job: Job, processes: Processes) -> "Selection":
+        def attempt(execution: Execution) -> Trial:
+            if not job.hardware.is_gpu:
                 return Trial(execution)
-            memory = estimate_memory(architecture, execution, settings, *sizes)
-            if not memory.fits(hardware):
-                return Trial(execution, f"it would run out of memory, with {gib(memory.total)}")
+            if not job.fits(execution):
+                return Trial(execution, f"it would run out of memory, with {gib(job.bytes_of(execution))}")
             log.info("checking %s", name_of(execution))
-            return try_candidate(architecture, execution, row_tokens, processes)
+            return try_candidate(job.architecture, execution, job.row_tokens, processes)
 
-        return cls(candidates(settings, architecture, hardware, processes.count), attempt)
+        return cls(job.candidates, attempt)
 
     def survey(self) -> list[Trial]:
         """Those in the race. A backend's slower form is tried only where no faster one is left."""
-        for forms, usable in self._backends:
-            while not usable and (form := next(forms, None)):
-                for candidate in form:
-                    self.trials.append(trial := self._attempt(candidate))
-                    if not trial.failure or self._may_go_untried(candidate, trial):
-                        usable.append(trial)
-                    if trial.failure:
-                        _warn(trial, is_used=trial in usable)
-        return [trial for _, usable in self._backends for trial in usable]
+        for candidate in list(self._untried):
+            rivals = (each.execution for each in self._usable if each.execution.backend == candidate.backend)
+            if any(_form(rival) != _form(candidate) for rival in rivals):
+                continue
+            self._untried.remove(candidate)
+            self.trials.append(trial := self._attempt(candidate))
+            if not trial.failure or self._may_go_untried(trial):
+                self._usable.append(trial)
+            if trial.failure:
+                _warn(trial, is_used=trial in self._usable)
+        return self._usable
 
     def fastest(self) -> Trial:
         if not (usable := self.survey()):
@@ -86,26 +85,19 @@ class Selection:
         """For a candidate that passed its trial and then failed on the real weights."""
         self.trials.append(failed := Trial(trial.execution, failure))
         _warn(failed, is_used=False)
-        for _, usable in self._backends:
-            usable[:] = [each for each in usable if each is not trial]
+        self._usable.remove(trial)
 
-    def _may_go_untried(self, candidate: Execution, trial: Trial) -> bool:
+    def _may_go_untried(self, trial: Trial) -> bool:
         """Where a GPU admits no second process, what torch itself ships may run, or what was asked for."""
+        candidate = trial.execution
         is_stock = candidate.backend == "torch" and not candidate.compile and candidate.attention != "flash3"
-        return not trial.took_place and (is_stock or candidate in self._last_form)
+        return not trial.took_place and (is_stock or _form(candidate) == self._last_form)
 
 
-def select_execution(
-    settings: TrainSettings,
-    architecture: Architecture,
-    hardware: Hardware,
-    processes: Processes,
-    row_tokens: int,
-) -> Execution:
-    """The winner of the trials, for a caller that has no weights to check it on."""
-    if not hardware.is_gpu:
-        return choose_execution(settings, architecture, hardware, processes.count, row_tokens)
-    return Selection.of(settings, architecture, hardware, processes, row_tokens).fastest().execution
+def _form(execution: Execution) -> tuple[object, ...]:
+    """Candidates of one form differ only in their flash kernel, and race each other."""
+    layers = execution.backend, execution.precision, execution.compile, execution.fused, execution.cublaslt
+    return *layers, execution.attention == "sdpa"
 
 
 def _warn(trial: Trial, is_used: bool) -> None:
@@ -129,3 +121,71 @@ def _cure(trial: Trial) -> str:
     if execution.attention == "flash3":
         return "build FlashAttention-3 against this torch, or skip it with attention=flash2"
     return "try another release of torch or of NVIDIA's driver, and report what `cite-megatron doctor` prints"
+
+
+@contextmanager
+def loaded_trainer(plan: Plan, processes: Processes, load: Callable[[Trainer], None]) -> Iterator[Trainer]:
+    """On the fastest path that is right here. `load` fills a new trainer, and may be called for several."""
+    job, hardware = plan.job, plan.job.hardware
+    job.refuse_unless_it_fits()
+    if hardware.is_gpu:
+        _warn_of_what_is_missing(plan.config, hardware)
+    selection = Selection.of(job, processes)
+    while True:
+        chosen = selection.fastest()
+        execution = chosen.execution
+        try:
+            with start_trainer(
+                job.architecture, execution, plan.config, job.row_tokens, plan.stream.steps
+            ) as trainer:
+                load(trainer)
+                failure = next(filter(None, processes.gather(_fault_on_real_rows(trainer, plan))), None)
+                if not failure:
+                    _announce(chosen, hardware, processes)
+                    yield trainer
+                    return
+        except torch.OutOfMemoryError:
+            raise UnsupportedError(
+                f"{hardware.name} ran out of memory, though the plan fits; end other processes on it, or "
+                f"{job.smaller_than(execution)}"
+            ) from None
+        selection.drop(chosen, failure)
+
+
+def _fault_on_real_rows(trainer: Trainer, plan: Plan) -> str | None:
+    """A trial has no real weights, and no other ranks. This compares the whole model with plain torch."""
+    execution = trainer.execution
+    if execution.is_plain or not plan.stream.steps:
+        return None
+    try:
+        loss, plain_loss, gap = trainer.compare_with_plain(plan.stream.batch(1))
+    except (CiteMegatronError, torch.OutOfMemoryError):
+        raise
+    except Exception as fault:  # a library's or a compiler's, in what only this layout calls
+        return described(fault)
+    loss_limit, gradient_limit = LIMITS_ON_REAL_WEIGHTS[execution.precision]
+    figures = (
+        f"on the first rows its loss is {loss:.4f}, {loss - plain_loss:+.4f} from plain torch in "
+        f"{execution.plain().precision.upper()}, and its gradient differs by {gap.error:.1%}"
+    )
+    if not (loss_error(loss, plain_loss) <= loss_limit and gap.error <= gradient_limit):
+        return figures
+    log.info("%s: %s", "the price of FP8" if execution.precision == "fp8" else "the chosen path", figures)
+    return None
+
+
+def _warn_of_what_is_missing(settings: TrainSettings, hardware: Hardware) -> None:
+    if hardware.engine_fault and settings.backend == "auto":
+        log.warning("Transformer Engine is dropped: %s; %s", hardware.engine_fault, GET_ENGINE)
+    if not hardware.has_triton and settings.compile is None:
+        log.warning("the fused layers are dropped: they need Triton; run `pip install triton`")
+    warn_of_idle_gpus()
+
+
+def _announce(chosen: Trial, hardware: Hardware, processes: Processes) -> None:
+    log.info("backend: %s", describe(chosen.execution, hardware, processes.count, chosen.attention))
+    if "unfused" in (chosen.attention or ""):
+        log.warning(
+            "Transformer Engine has no fused attention for this model and GPU, and uses a slow kernel; "
+            "install flash-attn or a newer cuDNN, or set backend=torch"
+        )

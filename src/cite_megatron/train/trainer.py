@@ -13,18 +13,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from cite_megatron.model.architecture import Architecture
 from cite_megatron.model.batch import MicroBatch, Row, count_work, pack
 from cite_megatron.model.execution import Execution
-from cite_megatron.model.gpt import PackedGPT
+from cite_megatron.model.gpt import PackedGPT, PlainTwin, sampled_gradient
 from cite_megatron.model.lora import initial_values
-from cite_megatron.model.mapping import Block, adapter_shapes, tensor_shapes
-from cite_megatron.model.pretrained import StoredTensor, copy_blocks
-from cite_megatron.model.twin import PlainTwin, sampled_gradient
-from cite_megatron.train.config import TrainSettings
-from cite_megatron.train.cpu import tensors_pass_for_cuda
+from cite_megatron.pretrained.architecture import Architecture
+from cite_megatron.pretrained.files import StoredTensor, copy_blocks
+from cite_megatron.pretrained.mapping import Block, adapter_shapes, tensor_shapes
+from cite_megatron.run.config import TrainSettings
 from cite_megatron.train.gap import Gap, gap_of, products
-from cite_megatron.train.megatron import Replicated, megatron_started, run_schedule
+from cite_megatron.train.megatron import Replicated, megatron_started, run_schedule, tensors_pass_for_cuda
 from cite_megatron.train.optimizer import Optimizer
 
 
@@ -193,6 +191,7 @@ class Trainer:
         batch = self.prepare(rows[: 2 * self._micro_rows * self._replicas])
         self._wrapped.wait_for_weights()
         losses, gradients = torch.zeros(2, dtype=torch.float64, device=self.execution.device), []
+        model: Any
         for model, loss in zip((self._wrapped, self._plain), losses, strict=True):
             self.optimizer.zero_grad()
             unsynchronised = patch.multiple(model.config, no_sync_func=None, finalize_model_grads_func=None)

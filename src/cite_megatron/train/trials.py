@@ -16,10 +16,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.model.architecture import Architecture
+from cite_megatron.hardware import ENGINE, import_megatron
 from cite_megatron.model.execution import Execution
-from cite_megatron.train.hardware import ENGINE
-from cite_megatron.train.processes import Processes, import_megatron, joined_processes
+from cite_megatron.pretrained.architecture import Architecture
+from cite_megatron.processes import Processes, joined_processes
 from cite_megatron.workers import open_dedicated
 
 # For the reference, and again for the candidate. It allows for compiling, and stays under the ten minutes
@@ -121,4 +121,4 @@ def _prepare(architecture: Architecture, execution: Execution, row_tokens: int) 
 
 
 def _attempt() -> Trial:
-    return _bench.attempt()
+    return Trial(_bench.candidate, *_bench.attempt())

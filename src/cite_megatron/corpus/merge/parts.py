@@ -20,7 +20,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from cite_megatron.checksums import checksum, checksum_of
 from cite_megatron.corpus import files
 from cite_megatron.corpus.batches import ONLY_ADDS, PAPER_SCHEMA, SAMPLE_EDGES, Batch, SampleEdge, Source
 from cite_megatron.corpus.ids import (
@@ -35,7 +34,8 @@ from cite_megatron.corpus.ids import (
     kinds_of,
 )
 from cite_megatron.corpus.merge.identity import first_places, standing
-from cite_megatron.ownership import move_files, remove_files
+from cite_megatron.folders.checksums import checksum, checksum_of
+from cite_megatron.folders.ownership import move_files, remove_files
 
 PARTS = "parts"
 # What a partial record may give to a paper that lacks it.

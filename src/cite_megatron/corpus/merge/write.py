@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from cite_megatron._native.graph import CsrBuilder
-from cite_megatron.checksums import checksum_of, fingerprint, new_checksum
 from cite_megatron.corpus import files
 from cite_megatron.corpus.files import KEYS, OFFSETS, TARGETS
 from cite_megatron.corpus.ids import Keys
@@ -18,10 +17,11 @@ from cite_megatron.corpus.merge.losses import CAUSES, Account, list_skipped, los
 from cite_megatron.corpus.merge.parts import Part
 from cite_megatron.corpus.merge.plan import ChunkPlan, Nodes, Plan, plan_corpus
 from cite_megatron.corpus.merge.shards import write_shards
-from cite_megatron.durable import naming
 from cite_megatron.errors import InputError
+from cite_megatron.folders.checksums import checksum_of, fingerprint, new_checksum
+from cite_megatron.folders.durable import naming
+from cite_megatron.folders.results import write_sealed
 from cite_megatron.progress import progress
-from cite_megatron.results import write_sealed
 
 
 def merge_parts(

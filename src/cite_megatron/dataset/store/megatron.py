@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cite_megatron.durable import naming
 from cite_megatron.errors import DamagedError
+from cite_megatron.folders.durable import naming
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
 _MAGIC = b"MMIDIDX\0\0"

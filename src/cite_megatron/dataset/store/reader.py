@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cite_megatron.checksums import checksum
 from cite_megatron.dataset.store.megatron import Index
 from cite_megatron.dataset.template import PLACES, Template
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.rules import RULES
 from cite_megatron.dataset.tokens.tokenizer import Tokenizer
 from cite_megatron.errors import DamagedError, InputError, UnsupportedError
-from cite_megatron.results import read_sealed
+from cite_megatron.folders.checksums import checksum
+from cite_megatron.folders.results import read_sealed
 
 Item = TypeVar("Item")
 

@@ -18,18 +18,18 @@ import numpy as np
 import pyarrow as pa
 
 from cite_megatron._native.samples import outer_seams
-from cite_megatron.cache import cache_entry
-from cite_megatron.checksums import fingerprint, new_checksum
 from cite_megatron.corpus.store import Corpus, Shard
 from cite_megatron.dataset.columns import Strings, as_strings, buffers, sizes, slices
 from cite_megatron.dataset.sources import paper_columns, write_papers
 from cite_megatron.dataset.template import Template
 from cite_megatron.dataset.tokens.encoder import Encoder
-from cite_megatron.durable import naming
 from cite_megatron.errors import InputError
+from cite_megatron.folders.cache import cache_entry
+from cite_megatron.folders.checksums import fingerprint, new_checksum
+from cite_megatron.folders.durable import naming
+from cite_megatron.folders.provenance import Provenance, library_versions
+from cite_megatron.folders.results import FORMAT_VERSIONS
 from cite_megatron.progress import log
-from cite_megatron.provenance import Provenance, library_versions
-from cite_megatron.results import FORMAT_VERSIONS
 from cite_megatron.workers import open_executor, open_threads, run_tasks
 
 # A shard's last segment takes all its remaining papers, which bounds the files that a build must map.

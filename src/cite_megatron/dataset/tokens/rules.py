@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.checksums import checksum_of
 from cite_megatron.errors import InputError
+from cite_megatron.folders.checksums import checksum_of
 
 RULES = "tokenizer.json"  # for the tokenizers library, with no special token to find in text
 FAST_RULES = "fast.json"  # the same, in a form that the fast library accepts

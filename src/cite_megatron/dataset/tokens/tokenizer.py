@@ -14,13 +14,13 @@ from typing import Any
 import filelock
 import numpy as np
 
-from cite_megatron.cache import cache_entry
-from cite_megatron.checksums import checksum, fingerprint
 from cite_megatron.dataset.tokens.rules import FACTS, FAST_RULES, RULES, write_rules
-from cite_megatron.durable import naming
 from cite_megatron.errors import InputError
+from cite_megatron.folders.cache import cache_entry
+from cite_megatron.folders.checksums import checksum, fingerprint
+from cite_megatron.folders.durable import naming
+from cite_megatron.folders.results import FORMAT_VERSIONS
 from cite_megatron.hub import fetch_model
-from cite_megatron.results import FORMAT_VERSIONS
 from cite_megatron.workers import open_threads
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json")

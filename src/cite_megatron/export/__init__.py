@@ -1,0 +1,1 @@
+"""Turns a run's checkpoint into a model for other tools."""

@@ -1,0 +1,80 @@
+"""Digests of files and values. XXH3 is faster than the disk, and `xxhsum -H2` prints the same digits."""
+
+import hashlib
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from cite_megatron.folders.walking import cache_folder, files_under
+
+_WORTH_REMEMBERING_BYTES = 1 << 20
+# File systems keep times in steps of up to 2 s, and a second change within one step leaves them as they are.
+_SETTLED_NS = 3 * 10**9
+
+
+def new_checksum(start: Any = b"") -> xxhash.xxh3_128:
+    """For bytes that come in pieces: `update` with each, then `hexdigest`."""
+    return xxhash.xxh3_128(start)
+
+
+def checksum_of(content: Any) -> str:
+    """Of bytes, or of any other buffer."""
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def checksum(file: Path) -> str:
+    """Reads the file every time, and so also finds damage that left its times alone."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, new_checksum).hexdigest()
+
+
+def digest(file: Path, cache: str | Path | None = None) -> str:
+    """The file's `checksum`, which the cache remembers for as long as the file's size and times stay."""
+    began_ns, status = time.time_ns(), file.stat()
+    if status.st_size < _WORTH_REMEMBERING_BYTES:
+        return checksum(file)
+    note = cache_folder(cache) / "digests" / fingerprint(str(file.resolve())) / "digest"
+    stamp = _stamp(status)
+    with suppress(OSError, ValueError):
+        # The seal also fails for a note that is damaged, or that another process has half written.
+        remembered, seal = note.read_text(encoding="ascii").split()
+        if seal == fingerprint([stamp, remembered]):
+            return remembered
+    found = checksum(file)
+    if began_ns - status.st_ctime_ns > _SETTLED_NS and _stamp(file.stat()) == stamp:
+        with suppress(OSError):  # the cache is full or read-only
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(f"{found} {fingerprint([stamp, found])}", encoding="ascii")
+    return found
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    """`cp -p` and `touch` can restore the time of modification, but not that of the last change."""
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def folder_digest(folder: Path, cache: str | Path | None = None) -> str:
+    """Of the names and contents of the `files_under` a folder, wherever it lies."""
+    files = files_under(folder)
+    return fingerprint([[file.relative_to(folder).as_posix(), digest(file, cache)] for file in files])
+
+
+def sampled_digest(file: Path) -> str:
+    """What earlier releases stored of a large file. It misses most edits, so it only recognises theirs."""
+    size, piece = file.stat().st_size, 16 << 10
+    sample = hashlib.sha256(str(size).encode())
+    with file.open("rb") as stream:
+        for start in range(0, size, max(piece, size // 256)):
+            stream.seek(start)
+            sample.update(stream.read(piece))
+    return sample.hexdigest()
+
+
+def fingerprint(value: Any) -> str:
+    """A short digest of JSON values, for telling whether settings or inputs changed."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

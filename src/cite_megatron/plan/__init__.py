@@ -1,0 +1,1 @@
+"""Resolves a config into the one plan that the loop, the dry run and the study read."""

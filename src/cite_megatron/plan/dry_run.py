@@ -1,0 +1,68 @@
+"""Forecasts a run without starting it: its steps, each GPU's memory, its time, and a layout that fits."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from cite_megatron.hardware import ENGINE, Hardware, gpu_count
+from cite_megatron.model.batch import count_work
+from cite_megatron.plan.candidates import describe
+from cite_megatron.plan.memory import gib
+from cite_megatron.plan.resolve import Plan, resolve
+from cite_megatron.progress import counted
+from cite_megatron.run.config import TrainConfig
+
+H100 = Hardware(torch.device("cuda"), "H100 80GB", 79 << 30, (9, 0), has_triton=True)
+# Shares of the BF16 peak: those that benchmarks/gpu_budget.py estimates for Llama-3.2-3B on an H100.
+ESTIMATED_MFU = {"bf16": 0.6, "fp8": 0.78}
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plan: Plan
+    backend: str
+    tokens: float
+    hours: float | None  # None where no speed is known for the precision and the GPU
+
+    @property
+    def fits(self) -> bool:
+        return self.plan.job.fits(self.plan.job.execution)
+
+
+def forecast(config: TrainConfig, gpus: int | None = None) -> Forecast:
+    """For `gpus` of this machine's kind, by default all of them. A machine with none plans for an H100."""
+    present = gpu_count()
+    hardware = Hardware.here() if present else replace(H100, has_transformer_engine=config.backend == ENGINE)
+    plan = resolve(config, hardware, gpus or present or config.tensor_parallel * config.pipeline_parallel)
+    job, first_rows = plan.job, plan.stream.batch(1)  # rows are shuffled, so those stand for all
+    tokens, flops = (
+        count * plan.stream.rows / max(len(first_rows), 1)
+        for count in count_work(job.architecture, first_rows, frozen=config.lora.rank > 0)
+    )
+    speed = ESTIMATED_MFU.get(job.execution.precision, 0) * (hardware.peak_flops or 0) * job.gpus
+    backend = describe(job.execution, hardware, job.gpus) + ("" if present else " (no GPU is here)")
+    return Forecast(plan, backend, tokens, flops * job.slowdown / speed / 3600 if speed else None)
+
+
+def plan_run(config: TrainConfig, gpus: int | None = None) -> str:
+    run = forecast(config, gpus)
+    job, stream, fits = run.plan.job, run.plan.stream, "fits" if run.fits else "DOES NOT FIT"
+    memory, precision = job.memory(job.execution), job.execution.precision
+    time = f"unknown for {precision} on {job.hardware.name}; a run shows its time left"
+    if run.hours is not None:
+        mfu = ESTIMATED_MFU[precision]
+        time = f"{time_span(run.hours)}, if the model runs at {mfu:.0%} MFU (estimated, not measured)"
+    lines = {
+        "backend": run.backend,
+        "steps": f"{stream.steps:,} of {counted(job.settings.step_rows, 'row')}: "
+        f"{counted(stream.epochs, 'epoch')}, about {run.tokens:,.0f} tokens",
+        "memory per GPU": f"about {gib(memory.total)} of {gib(job.hardware.usable_bytes)} usable: {fits}",
+        **{f"  {part}": gib(size) for part, size in vars(memory).items()},
+        "time": time,
+        "suggested layout": job.suggestion(),
+    }
+    return "\n".join(f"{name:<18}{text}" for name, text in lines.items())
+
+
+def time_span(hours: float) -> str:
+    return f"about {hours:,.1f} hours" if hours >= 1 else f"about {60 * hours:.1f} minutes"

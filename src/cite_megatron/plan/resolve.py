@@ -1,0 +1,110 @@
+"""Resolves a config once, into the plan that the loop, the dry run and the study read.
+
+All that a run reads is opened and checked here, before a weight is loaded or the run's folder is touched.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cite_megatron.dataset.store.reader import Dataset
+from cite_megatron.dataset.tokens.tokenizer import load_tokenizer
+from cite_megatron.errors import InputError
+from cite_megatron.export.stage import base_folder
+from cite_megatron.folders.provenance import Provenance
+from cite_megatron.hardware import Hardware, import_megatron
+from cite_megatron.hub import split_revision
+from cite_megatron.plan.job import Job
+from cite_megatron.pretrained.files import Pretrained, StoredTensor
+from cite_megatron.processes import Processes
+from cite_megatron.run.blend import BlendSource, blend_fingerprint, open_blend
+from cite_megatron.run.config import TrainConfig, resolved
+from cite_megatron.run.record import Run, run_provenance
+
+if TYPE_CHECKING:
+    from cite_megatron.plan.rows import GeneralRows, RowStream
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: TrainConfig  # with `batch_rows` and `lr` filled in
+    job: Job
+    dataset: Dataset
+    model: Pretrained
+    blend: list[BlendSource]
+    general: list["GeneralRows"]  # the rows of each source of `blend`
+    stream: "RowStream"
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """A dry run needs no weights, and never asks."""
+        return self.model.tensors()
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        """It hashes the weights, so only rank 0 asks."""
+        settings, model = replace(self.config, precision=self.job.execution.precision), self.model
+        inputs = {"model": model.fingerprint(self.tensors), "dataset": self.dataset.fingerprint}
+        return run_provenance(settings, **inputs, arm=settings.arm, base=model.folder)
+
+    def read_through(self, processes: Processes) -> list[str]:
+        """Refuses damaged tokens, in files of any size. Returns a checksum of each blended source."""
+        processes.first(lambda: self.dataset.checked(f"{self.config.arm}.bin", thorough=True))
+        return [
+            source.read_through(rows.dtype, self.model.architecture.vocabulary, processes)
+            for source, rows in zip(self.blend, self.general, strict=True)
+        ]
+
+    def description(self) -> dict[str, Any]:
+        """What an export tells of its data. It names no folder of this machine."""
+        manifest = self.dataset.manifest
+        return {
+            "name": Path(self.config.data).resolve().name,
+            "template": manifest.get("template"),
+            "max_words": manifest.get("settings", {}).get("papers", {}).get("max_words"),
+            "row_tokens": self.dataset.row_tokens,
+            "pairs": manifest.get("training", {}).get("pairs"),
+            "blend": [source.name for source in self.blend],
+        }
+
+
+def resolve(
+    config: TrainConfig, hardware: Hardware, gpus: int = 1, once: Callable[..., Any] = lambda work: work()
+) -> Plan:
+    """`once` runs the work that one rank can do for all."""
+    import_megatron()
+    from cite_megatron.plan.rows import GeneralRows, PackedRows, RowStream
+
+    dataset, name = Dataset.open(config.data), config.model
+    if begun := Run.with_work(Path(config.output)):
+        config, name = _as_begun(config, begun)
+    config, model = resolved(config, dataset), Pretrained.open(base_folder(name, begun))
+    tokenizer = load_tokenizer(model.pinned)
+    if tokenizer.fingerprint != dataset.tokenizer_fingerprint:
+        raise InputError(
+            f"{config.data}: was built with another tokenizer than that of {config.model}; "
+            f"build it again with --tokenizer {model.name}"
+        )
+    job = Job(config, model.architecture, hardware, gpus, dataset.row_tokens)
+    vocabulary = model.architecture.vocabulary
+    arm = PackedRows(
+        dataset, config.arm, heldout=False, vocabulary=vocabulary, label_weight=config.label_weight
+    )
+    contents = once(lambda: [blend_fingerprint(source) for source in config.blend])
+    blend = open_blend(config.blend, contents, tokenizer, model.folder)
+    general = [GeneralRows(source.prefix, dataset.row_tokens, vocabulary) for source in blend]
+    return Plan(config, job, dataset, model, blend, general, RowStream(arm, general, config))
+
+
+def _as_begun(config: TrainConfig, run: Run) -> tuple[TrainConfig, str]:
+    """What is left open stays as the run began: its batch, its rate, and the model's commit on the Hub."""
+    settings, first_name = run.start["settings"], run.start["base_model"]
+    config = replace(
+        config, batch_rows=config.batch_rows or settings["batch_rows"], lr=config.lr or settings["lr"]
+    )
+    repository, revision = split_revision(first_name)[0], run.start.get("base_revision")
+    if revision and config.model in (first_name, repository) and not Path(config.model).exists():
+        return config, f"{repository}@{revision}"
+    return config, config.model

@@ -1,0 +1,1 @@
+"""A run as it is stored: its settings, its record and its checkpoints. Nothing here imports megatron."""

@@ -1,0 +1,184 @@
+"""The sources of general text that a run mixes in. Text is tokenised once, into a Megatron dataset in the
+cache; a Megatron dataset is used where it lies."""
+
+import functools
+import itertools
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+import numpy as np
+
+from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.folders.cache import cache_entry
+from cite_megatron.folders.checksums import checksum, checksum_of, digest, fingerprint
+from cite_megatron.folders.provenance import Provenance, library_versions
+from cite_megatron.folders.results import MANIFEST, read_sealed, staged, write_sealed
+from cite_megatron.progress import counted, log, progress
+from cite_megatron.run.blend_files import BATCH_DOCUMENTS, column_of, documents, passed_over, text_files
+from cite_megatron.run.config import Blend
+
+if TYPE_CHECKING:
+    from cite_megatron.dataset.tokens.tokenizer import Tokenizer
+    from cite_megatron.processes import Processes
+
+_HELD_OUT_ONE_IN = 50
+_BLOCK_TOKENS = 16 << 20
+_KIND = "blend-cache"
+_TRAINING, _HELDOUT = "training", "heldout"
+_CLEAR_CACHE = "run `cite-megatron cache --clear`, and then the same command"
+
+
+@dataclass(frozen=True)
+class BlendSource:
+    name: str
+    prefix: str  # of the .bin and .idx to train on
+    heldout_prefix: str | None = None
+    checksum: str | None = None  # as `read_through` must find it, where we wrote the tokens
+
+    def read_through(self, dtype: np.dtype, vocabulary: int, processes: "Processes") -> str:
+        """A checksum of all the tokens, which must be the model's. The ranks share the reading."""
+        file = Path(f"{self.prefix}.bin")
+
+        def read_share() -> list[str]:
+            blocks = _blocks(file, dtype)[processes.rank :: processes.count]
+            return [checksum_of(within_vocabulary(block, vocabulary, self.prefix)) for block in blocks]
+
+        in_order = itertools.chain(*itertools.zip_longest(*processes.each(read_share)))
+        found = fingerprint(list(filter(None, in_order)))
+        if self.checksum not in (None, found):
+            raise DamagedError(f"{file}: damaged; {_CLEAR_CACHE}")
+        return found
+
+
+def open_blend(
+    blend: Sequence[Blend], contents: list[str], tokenizer: "Tokenizer", model: Path
+) -> list[BlendSource]:
+    """`contents` are their fingerprints, and the chat template in `model` writes the conversations."""
+    names = [Path(source.data).name.split(".")[0] or "text" for source in blend]
+    sources = []
+    for number, (source, name, content) in enumerate(zip(blend, names, contents, strict=True), 1):
+        name = name if names.count(name) == 1 else f"{name}-{number}"
+        if text_files(source):
+            if others := passed_over(source):
+                log.info("blend: not data, and so not read: %s", ", ".join(map(str, others)))
+            sources.append(_tokenised(source, name, content, tokenizer, model))
+        else:
+            sources.append(BlendSource(name, _megatron_prefix(source)))
+    return sources
+
+
+def blend_fingerprint(source: Blend, model: Path | None = None) -> str:
+    """Of the content, wherever it lies, and for conversations of the chat template in the `model` folder."""
+    from cite_megatron.dataset.tokens.chat import chat_fingerprint
+
+    if files := text_files(source):
+        column = column_of(source, files)
+        first = next((value for file in files for _, value in documents(file, column)), None)
+        chat = [chat_fingerprint(model)] if model and isinstance(first, list) else []
+        return fingerprint([[digest(file) for file in files], column, *chat])
+    prefix = _megatron_prefix(source)
+    return fingerprint([digest(Path(f"{prefix}.idx")), digest(Path(f"{prefix}.bin"))])
+
+
+def within_vocabulary(tokens: np.ndarray, vocabulary: int, prefix: object) -> np.ndarray:
+    for token in (tokens.min(), tokens.max()):
+        if not 0 <= token < vocabulary:
+            raise InputError(
+                f"{prefix}.bin: holds the token {token}, and the model has {vocabulary}; "
+                "build it again with the model's tokenizer"
+            )
+    return tokens
+
+
+def _blocks(file: Path, dtype: np.dtype) -> list[np.ndarray]:
+    tokens = np.memmap(file, dtype, "r")
+    return [tokens[start : start + _BLOCK_TOKENS] for start in range(0, len(tokens), _BLOCK_TOKENS)]
+
+
+def _megatron_prefix(source: Blend) -> str:
+    prefix = str(Path(source.data).expanduser()).removesuffix(".bin").removesuffix(".idx")
+    if not (Path(f"{prefix}.bin").is_file() and Path(f"{prefix}.idx").is_file()):
+        raise InputError(
+            f"blend: {source.data} is no .jsonl or .parquet file, nor a folder of them; "
+            "give one, or give the prefix of a Megatron dataset"
+        )
+    return prefix
+
+
+def _tokenised(source: Blend, name: str, content: str, tokenizer: "Tokenizer", model: Path) -> BlendSource:
+    from cite_megatron.dataset.tokens.chat import chat_fingerprint
+
+    provenance = Provenance(
+        inputs={
+            "text": content,
+            "tokenizer": tokenizer.fingerprint,
+            "chat": chat_fingerprint(model),
+        },
+        versions={"blend": 1, **library_versions("tokenizers")},
+    )
+    folder = cache_entry("blend", provenance.key)
+    with filelock.FileLock(folder.with_suffix(".lock")):  # one rank writes, and the others wait
+        if not (folder / MANIFEST).exists():
+            with staged(folder, _KIND) as unfinished:
+                _write_tokens(source, tokenizer, model, unfinished)
+    manifest = read_sealed(folder, _KIND, _CLEAR_CACHE)
+    for file, expected in manifest["files"].items():
+        if not (folder / file).is_file() or checksum(folder / file) != expected:
+            raise DamagedError(f"{folder / file}: missing or damaged; {_CLEAR_CACHE}")
+    heldout = str(folder / _HELDOUT) if manifest["documents"][_HELDOUT] else None
+    return BlendSource(name, str(folder / _TRAINING), heldout, manifest["tokens"])
+
+
+def _write_tokens(source: Blend, tokenizer: "Tokenizer", model: Path, folder: Path) -> None:
+    """A document is held out by its text alone, so its copies are too, and every run holds out the same."""
+    from cite_megatron.dataset.store.megatron import Index
+
+    files = text_files(source)
+    column = column_of(source, files)
+    lengths = {part: array("i") for part in (_TRAINING, _HELDOUT)}
+    with ExitStack() as opened:
+        streams = {part: opened.enter_context((folder / f"{part}.bin").open("wb")) for part in lengths}
+        for text, ids in _encoded(source.data, files, column, tokenizer, model):
+            part = _TRAINING if zlib.crc32(text.encode()) % _HELD_OUT_ONE_IN else _HELDOUT
+            streams[part].write(np.array(ids, tokenizer.dtype).data)
+            lengths[part].append(len(ids))
+    if not lengths[_TRAINING]:
+        raise InputError(f"blend: {source.data} holds too little text in {column!r} to train on")
+    for part, each in lengths.items():
+        Index(tokenizer.dtype, np.array(each), np.arange(len(each) + 1)).write(folder / f"{part}.idx")
+    counts = {part: len(each) for part, each in lengths.items()}
+    log.info("%s: %s, and %d held out", source.data, counted(counts[_TRAINING], "document"), counts[_HELDOUT])
+    tokens = folder / f"{_TRAINING}.bin"
+    body = {
+        "documents": counts,
+        "tokens": fingerprint([checksum_of(block) for block in _blocks(tokens, tokenizer.dtype)]),
+        "files": {file.name: checksum(file) for file in sorted(folder.iterdir()) if file != tokens},
+    }
+    write_sealed(folder, _KIND, body)
+
+
+def _encoded(
+    name: str, files: list[Path], column: str, tokenizer: "Tokenizer", model: Path
+) -> Iterator[tuple[str, list[int]]]:
+    """Each document's text and ids. A conversation's text is the same whatever the template."""
+    from cite_megatron.dataset.tokens.chat import ChatEncoder
+    from cite_megatron.dataset.tokens.encoder import Encoder
+
+    encoder, chat = Encoder(tokenizer, fast=False), functools.cache(lambda: ChatEncoder(model))
+    with progress(f"tokenising {name}", len(files)) as advance:
+        for file in files:
+            found = documents(file, column)
+            while batch := list(itertools.islice(found, BATCH_DOCUMENTS)):
+                texts = [value for _, value in batch if isinstance(value, str)]
+                yield from zip(texts, encoder.sample_ids(texts), strict=True)
+                if chats := [(value, place) for place, value in batch if isinstance(value, list)]:
+                    ids = chat().encode([chat().render(*each) for each in chats])
+                    said = (ascii([message.get("content") for message in each]) for each, _ in chats)
+                    yield from zip(said, ids, strict=True)
+            advance(1)
