@@ -1,4 +1,4 @@
-"""Takes every GPU figure in ten minutes, on a machine without a network. docs/gpu-checks.md explains it.
+"""Takes every GPU figure in ten minutes, on a machine without a network. CONTRIBUTING.md explains it.
 
 python tools/gpu_kit pack --papers data/pubmed --model models/llama   # where there is a network
 python tools/gpu_kit run --output results                             # on the GPU machine
