@@ -31,7 +31,7 @@ def do_it_yourself(corpus: Path, tokenizer: Path, pairs: np.ndarray, output: Pat
     import awkward as ak
     import gigatoken
 
-    from cite_megatron.dataset.store.megatron import Index
+    from cite_megatron.dataset.store.reader import Index
 
     encoder = gigatoken.Tokenizer(tokenizer / "tokenizer.json")
     begin, end, dtype = json.loads((output / "specials.json").read_bytes())

@@ -11,7 +11,7 @@ from cite_megatron.corpus.ingest import ingest
 from cite_megatron.corpus.merge import aliases, shards
 from cite_megatron.corpus.show import show_paper
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.dataset.pairs.exclusions import find_excluded
+from cite_megatron.dataset.pairs.eligible import find_excluded
 from cite_megatron.errors import InputError
 from tests.corpus.made_files import (
     article,

@@ -8,7 +8,7 @@ import pytest
 from cite_megatron.corpus import article_folders
 from cite_megatron.corpus.ingest import ingest
 from cite_megatron.corpus.show import show_paper
-from cite_megatron.dataset.inputs import open_corpus
+from cite_megatron.dataset.sources import open_corpus
 from tests.corpus.made_files import (
     article,
     full_text,

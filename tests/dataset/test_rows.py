@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from cite_megatron._native.samples import pack_rows
-from cite_megatron.dataset.store.megatron import Index
-from cite_megatron.dataset.store.reader import Dataset
+from cite_megatron.dataset.store.reader import Dataset, Index
 from cite_megatron.dataset.store.writer import write_token_dataset, write_tokens
 from cite_megatron.dataset.tokens.texts import Pools, Runs
 from cite_megatron.errors import CiteMegatronError

@@ -1,15 +1,12 @@
-"""The arms of a study. Each is one object that says which pairs it takes and how it writes them.
+"""The arms of a study, as data: which pairs each takes, and whether it keeps them together and labelled.
 
-To add an arm, make an `Arm`, or a subclass with a `write` of its own, and list it in `ARMS`.
+To add an arm, make an `Arm` and list it in `ARMS`. `Split.arm` in tokens/samples.py writes its samples.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from cite_megatron.dataset.tokens.samples import Samples
+from typing import Any
 
 
 class Group(IntEnum):
@@ -36,12 +33,6 @@ class Arm:
     def files(self) -> str:
         """The name of the dataset's .bin and .idx that this arm trains on."""
         return (self.variant_of or self).name
-
-    def write(self, pairs: "Samples") -> "Samples":
-        """The arm's samples, from the labelled pairs of its groups. These are cut alike for every arm."""
-        if not self.together:
-            return pairs.singly()
-        return pairs if self.labelled else pairs.without_labels()
 
 
 AWARE = Arm("aware", "linked and unlinked pairs, each with its label")

@@ -1,14 +1,17 @@
-"""The settings of `build`. docs/dataset.md explains each."""
+"""The settings of `build`, which docs/dataset.md explains, and what else decides a dataset's content."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cite_megatron.dataset.arms import ARMS, AWARE, UNAWARE, Arm, Group
 from cite_megatron.dataset.template import PLACES, Form, Template, without_defaults
 from cite_megatron.errors import SettingsError
+from cite_megatron.folders.checksums import digest
+from cite_megatron.folders.provenance import Provenance, library_versions
 from cite_megatron.settings import OneOf, Range, Settings, Share, checked, from_dict, to_dict
 
 Negatives = Literal["uniform", "matched"]
@@ -19,15 +22,8 @@ MAX_ROW_TOKENS = 1 << 24
 _AMOUNT = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.IGNORECASE)
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 
-
-def _parse_amount(name: str, amount: int | str) -> int:
-    """Reads 4000000, 4,000,000, 4e6 and 4M alike."""
-    found = _AMOUNT.fullmatch(str(amount).strip())
-    number = Decimal(found[1].replace(",", "")).scaleb(_POWERS[found[2].lower()]) if found else Decimal(0)
-    # 4.000 is four thousand in much of the world.
-    if number < 1 or number != int(number) or re.fullmatch(r"\d+\.000", str(amount)):
-        raise SettingsError(f"{name} is {amount}; give a whole number above 0, such as 20000 or 1.8B")
-    return int(number)
+# Rises when a change to the code gives other pairs, tokens or rows for the same settings.
+BUILD_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,3 +126,36 @@ class BuildConfig(Settings):
         values["papers"] = without_defaults(values["papers"], PaperFilter, "max_words")
         values["template"] = self.template.recorded()
         return values
+
+
+def build_provenance(config: BuildConfig, corpus_fingerprint: str, tokenizer_fingerprint: str) -> Provenance:
+    """Files count by their content. What transformers makes of a tokenizer is in its fingerprint.
+
+    It opens no corpus, so `corpus_fingerprint` may be any digest of what decides the corpus.
+    """
+    return Provenance(
+        settings=deciding_settings(config),
+        inputs={
+            "corpus": corpus_fingerprint,
+            "tokenizer": tokenizer_fingerprint,
+            "exclude": sorted(digest(Path(file).expanduser()) for file in config.exclude),
+        },
+        versions={"build": BUILD_VERSION, **library_versions("gigatoken", "tokenizers")},
+    )
+
+
+def deciding_settings(config: BuildConfig) -> dict[str, Any]:
+    """Those that can change a dataset, less the ones that name a file."""
+    settings = {**config.recorded(), "template": config.applied_template.recorded()}
+    idle = ["tokenizer", "exclude", *([] if config.matches else ["matching"])]
+    return {name: value for name, value in settings.items() if name not in idle}
+
+
+def _parse_amount(name: str, amount: int | str) -> int:
+    """Reads 4000000, 4,000,000, 4e6 and 4M alike."""
+    found = _AMOUNT.fullmatch(str(amount).strip())
+    number = Decimal(found[1].replace(",", "")).scaleb(_POWERS[found[2].lower()]) if found else Decimal(0)
+    # 4.000 is four thousand in much of the world.
+    if number < 1 or number != int(number) or re.fullmatch(r"\d+\.000", str(amount)):
+        raise SettingsError(f"{name} is {amount}; give a whole number above 0, such as 20000 or 1.8B")
+    return int(number)

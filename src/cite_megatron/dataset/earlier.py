@@ -13,9 +13,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.dataset.config import BuildConfig
-from cite_megatron.dataset.pairs.exclusions import find_excluded
-from cite_megatron.dataset.provenance import deciding_settings
+from cite_megatron.dataset.config import BuildConfig, deciding_settings
+from cite_megatron.dataset.pairs.eligible import find_excluded
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.folders.results import MANIFEST

@@ -7,10 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from cite_megatron.dataset.store.megatron import Index
-from cite_megatron.dataset.store.reader import Dataset, stem
+from cite_megatron.dataset.store.reader import Dataset, Index, stem
 from cite_megatron.dataset.tokens.encoder import Encoder
-from cite_megatron.dataset.tokens.rules import RULES
+from cite_megatron.dataset.tokens.tokenizer import RULES
 from cite_megatron.errors import InputError, UnsupportedError
 from cite_megatron.folders.durable import naming
 from cite_megatron.folders.results import MANIFEST, read_manifest, staged, write_manifest

@@ -10,7 +10,7 @@ import numpy as np
 from cite_megatron.dataset.store.reader import WATCHED, Dataset
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.encoder import Encoder
-from cite_megatron.dataset.tokens.rules import RULES
+from cite_megatron.dataset.tokens.tokenizer import RULES
 
 _PERCENTILES = {"shortest": 0, "median": 50, "99%": 99, "longest": 100}
 # A paper's text must not be able to steer the terminal.

@@ -3,14 +3,16 @@
 import bisect
 import functools
 import math
+import resource
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from cite_megatron.dataset.capacity import free_disk_bytes, free_memory_bytes
 from cite_megatron.dataset.config import MAX_PAIRS, BuildConfig
-from cite_megatron.dataset.pairs.chains import training_draws
-from cite_megatron.dataset.pairs.draws import Draws, linked_count, subseed
+from cite_megatron.dataset.pairs.draws import Draws, linked_count, subseed, training_draws
 from cite_megatron.dataset.pairs.plan import PairPlan, TooFewLinks, plan_pairs
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.errors import InputError
@@ -108,6 +110,31 @@ class Demand:
         return mean
 
 
+def free_disk_bytes(folder: Path) -> float:
+    """`folder` need not exist yet. Some network file systems report no size at all."""
+    folder = folder.absolute()
+    usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
+    return usage.free if usage.total else 2**63
+
+
+def free_memory_bytes(root: Path = Path("/")) -> float:
+    """The machine's, or less where a container, a Slurm job or `ulimit -v` sets a limit."""
+    free: float = psutil.virtual_memory().available
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free = min(free, limit - psutil.Process().memory_info().vms)
+    mounts = root / "sys/fs/cgroup"
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
+                if controllers == "":
+                    free = min(free, _left_in(mounts / group, "memory.max", ("anon", "shmem")))
+                elif controllers == "memory":  # version 1
+                    uses = ("total_rss", "total_shmem")
+                    free = min(free, _left_in(mounts / "memory" / group, "memory.limit_in_bytes", uses))
+    return free
+
+
 def _memory_bytes(config: BuildConfig, pairs: int, papers: int) -> float:
     """Beyond what every build takes, for pairs that are drawn from this many papers."""
     places = pairs * config.papers_per_sample * (1 + config.linked_share * config.stand_ins)
@@ -117,3 +144,13 @@ def _memory_bytes(config: BuildConfig, pairs: int, papers: int) -> float:
 
 def _gib(size: float) -> str:
     return f"{max(size, 0) / 2**30:,.1f} GiB"
+
+
+def _left_in(group: Path, limit_file: str, uses: tuple[str, ...]) -> float:
+    """Cached files are not counted as used, since the kernel drops them to make room."""
+    try:
+        limit = int((group / limit_file).read_text())
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # no such group here, or a limit of "max"
+        return math.inf
+    return limit - sum(int(used.get(use, 0)) for use in uses)

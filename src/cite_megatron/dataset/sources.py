@@ -1,19 +1,23 @@
 """The texts that a sample can hold. Source n is paper n; passages are numbered after the papers."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cite_megatron._native.samples import first_words
+from cite_megatron.corpus.inputs import is_result
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.columns import Strings, as_strings, buffers, joined, slices
 from cite_megatron.dataset.template import Template
 
 _COLUMNS = {"abstract": "text", "title": "title"}
 _CHUNK_TEXTS = 1 << 15
+
+Inputs = str | Path | Iterable[str | Path]
 
 
 def paper_columns(template: Template) -> list[str]:
@@ -73,3 +77,15 @@ class Sources:
         for start in range(0, len(ascending), _CHUNK_TEXTS):
             part = slice(start, start + _CHUNK_TEXTS)
             yield part, self.texts(ascending[part])
+
+
+def open_corpus(inputs: Inputs, cache: Path, workers: int | None, scheduler: str | None = None) -> Corpus:
+    """The folder that was named, or a corpus made from input files."""
+    paths = [Path(path).expanduser() for path in ([inputs] if isinstance(inputs, str | Path) else inputs)]
+    if len(paths) == 1 and is_result(paths[0]):
+        corpus = Corpus.open(paths[0])
+        corpus.verify()
+        return corpus
+    from cite_megatron.corpus.reuse import cached_corpus  # a corpus needs none of the readers
+
+    return cached_corpus(paths, cache, workers, scheduler)

@@ -14,14 +14,13 @@ from numpy.typing import ArrayLike
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.arms import ARMS, AWARE, Arm
 from cite_megatron.dataset.config import BuildConfig
-from cite_megatron.dataset.inputs import Inputs, open_corpus
+from cite_megatron.dataset.pairs.eligible import divide_by_time, filter_papers
 from cite_megatron.dataset.pairs.heldout import mask_of
-from cite_megatron.dataset.pairs.selection import divide_by_time, filter_papers
-from cite_megatron.dataset.sources import Sources
+from cite_megatron.dataset.sources import Inputs, Sources, open_corpus
 from cite_megatron.dataset.store.reader import HELDOUT, Dataset, stem
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.encoder import Encoder
-from cite_megatron.dataset.tokens.exactness import spread
+from cite_megatron.dataset.tokens.samples import spread
 from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.folders.cache import cache_folder
 from cite_megatron.progress import progress

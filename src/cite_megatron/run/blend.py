@@ -1,15 +1,19 @@
 """The sources of general text that a run mixes in. Text is tokenised once, into a Megatron dataset in the
 cache; a Megatron dataset is used where it lies."""
 
+import codecs
 import functools
 import itertools
+import json
+import re
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import numpy as np
@@ -19,8 +23,8 @@ from cite_megatron.folders.cache import cache_entry
 from cite_megatron.folders.checksums import checksum, checksum_of, digest, fingerprint
 from cite_megatron.folders.provenance import Provenance, library_versions
 from cite_megatron.folders.results import MANIFEST, read_sealed, staged, write_sealed
+from cite_megatron.folders.walking import files_under
 from cite_megatron.progress import counted, log, progress
-from cite_megatron.run.blend_files import BATCH_DOCUMENTS, column_of, documents, passed_over, text_files
 from cite_megatron.run.config import Blend
 
 if TYPE_CHECKING:
@@ -32,6 +36,14 @@ _BLOCK_TOKENS = 16 << 20
 _KIND = "blend-cache"
 _TRAINING, _HELDOUT = "training", "heldout"
 _CLEAR_CACHE = "run `cite-megatron cache --clear`, and then the same command"
+
+BATCH_DOCUMENTS = 1024
+_MAX_LINE_BYTES = 64 << 20
+_DATA = re.compile(r".*\.((jsonl|ndjson|json)(\.(gz|zst|zstd|xz|bz2))?|parquet)", re.IGNORECASE)
+# What the Hub, the datasets library and Spark put beside the data.
+_DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|notice|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json|_success", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +108,59 @@ def within_vocabulary(tokens: np.ndarray, vocabulary: int, prefix: object) -> np
     return tokens
 
 
+def text_files(source: Blend) -> list[Path]:
+    """None of a Megatron dataset. A file in a folder that is neither data nor its description is refused."""
+    path = Path(source.data).expanduser()
+    if Path(f"{path}.idx").is_file():
+        return []
+    if not path.is_dir():
+        return [path] if _DATA.fullmatch(path.name) and path.is_file() else []
+    files = [file for file in files_under(path) if not _DESCRIPTION.fullmatch(file.name)]
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"blend: {file} is a broken link; mend it, or remove it")
+        if not _DATA.fullmatch(file.name):
+            raise InputError(
+                f"blend: {file} is no .jsonl or .parquet file; convert it, or move it out of {source.data}"
+            )
+    return files
+
+
+def passed_over(source: Blend) -> list[Path]:
+    """What a source's folder holds beside its `text_files`: descriptions, and hidden files and folders."""
+    path = Path(source.data).expanduser()
+    files = files_under(path) if path.is_dir() else []
+    folders = {folder for file in files for folder in file.relative_to(path).parents}
+    hidden = {entry for folder in folders for entry in (path / folder).glob(".*")}
+    return sorted({*hidden, *(file for file in files if _DESCRIPTION.fullmatch(file.name))})
+
+
+def column_of(source: Blend, files: list[Path]) -> str:
+    """A `text` beside `messages` is mostly the same conversation with its turn markers spelled out."""
+    if source.column is not None:
+        return source.column
+    first = next((record for file in files for _, record in _records(file, "messages")), {})
+    return "messages" if "messages" in first else "text"
+
+
+def documents(file: Path, column: str) -> Iterator[tuple[str, str | list[Any]]]:
+    """Each text or conversation, with its place. Those that are null or blank are left out."""
+    from cite_megatron.tables.delimited import is_text
+
+    for place, record in _records(file, column):
+        if column not in record:
+            others = ", ".join(map(repr, record))[:200] or "none"
+            raise InputError(f"{place}: has no {column!r}; set the blend's `column` to the text's: {others}")
+        match value := record[column]:
+            case str() if is_text(value.replace("\0", "")):
+                if value.strip():
+                    yield place, value
+            case [dict(), *_]:
+                yield place, value
+            case _ if value not in (None, []):
+                raise InputError(f"{place}: {column!r} is not valid text; fix it, or give another `column`")
+
+
 def _blocks(file: Path, dtype: np.dtype) -> list[np.ndarray]:
     tokens = np.memmap(file, dtype, "r")
     return [tokens[start : start + _BLOCK_TOKENS] for start in range(0, len(tokens), _BLOCK_TOKENS)]
@@ -137,7 +202,7 @@ def _tokenised(source: Blend, name: str, content: str, tokenizer: "Tokenizer", m
 
 def _write_tokens(source: Blend, tokenizer: "Tokenizer", model: Path, folder: Path) -> None:
     """A document is held out by its text alone, so its copies are too, and every run holds out the same."""
-    from cite_megatron.dataset.store.megatron import Index
+    from cite_megatron.dataset.store.reader import Index
 
     files = text_files(source)
     column = column_of(source, files)
@@ -182,3 +247,43 @@ def _encoded(
                     said = (ascii([message.get("content") for message in each]) for each, _ in chats)
                     yield from zip(said, ids, strict=True)
             advance(1)
+
+
+def _records(file: Path, column: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    return _parquet_records(file, column) if file.suffix.lower() == ".parquet" else _json_records(file)
+
+
+def _json_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    from cite_megatron.tables.streams import open_streams
+
+    for stream in open_streams(file):
+        for number, line in enumerate(iter(partial(stream.file.readline, _MAX_LINE_BYTES), b""), 1):
+            if not line.removeprefix(codecs.BOM_UTF8).strip():
+                continue
+            try:
+                record = json.loads(line.decode("utf-8-sig"))
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise InputError(
+                    f"{file}, line {number}: not JSON of one object in UTF-8, or over "
+                    f"{_MAX_LINE_BYTES >> 20} MiB; give one object on each line"
+                )
+            yield f"{file}, line {number}", record
+
+
+def _parquet_records(file: Path, column: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Only `column` is read. Without it, the one record has the names of the others."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(file) as table:
+            if column not in table.schema_arrow.names:
+                yield str(file), dict.fromkeys(table.schema_arrow.names)
+                return
+            batches = table.iter_batches(BATCH_DOCUMENTS, columns=[column])
+            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{file}, row {number}", record
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{file}: cannot be read ({' '.join(str(error).split())}); fetch it again") from None

@@ -9,9 +9,8 @@ from cite_megatron.corpus.inputs import is_result
 from cite_megatron.corpus.reuse import current_corpus, stored_corpus
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.build import build_dataset
-from cite_megatron.dataset.config import BuildConfig
+from cite_megatron.dataset.config import BuildConfig, build_provenance
 from cite_megatron.dataset.earlier import is_built_from
-from cite_megatron.dataset.provenance import build_provenance
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.tokens.tokenizer import tokenizer_fingerprint
 from cite_megatron.errors import SettingsError

@@ -8,7 +8,6 @@ import numpy as np
 
 from cite_megatron._native.matching import TooDenseError
 from cite_megatron.dataset.config import BuildConfig
-from cite_megatron.dataset.pairs.chains import training_draws
 from cite_megatron.dataset.pairs.draws import (
     NO_PAIRS,
     Draws,
@@ -17,10 +16,11 @@ from cite_megatron.dataset.pairs.draws import (
     random_words,
     repeated,
     subseed,
+    training_draws,
 )
+from cite_megatron.dataset.pairs.eligible import divide_by_time
 from cite_megatron.dataset.pairs.heldout import MAX_SHARE, choose_heldout, mask_of
 from cite_megatron.dataset.pairs.matching import Matcher
-from cite_megatron.dataset.pairs.selection import divide_by_time
 from cite_megatron.errors import InputError, SettingsError
 from cite_megatron.progress import log
 

@@ -11,11 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cite_megatron._native.samples import Splicer, pack_rows
-from cite_megatron.dataset.store.megatron import Index
-from cite_megatron.dataset.store.reader import HELDOUT, HELDOUT_TRIALS, LabelTrial, stem
-from cite_megatron.dataset.tokens.rules import RULES
+from cite_megatron.dataset.store.reader import HELDOUT, HELDOUT_TRIALS, Index, LabelTrial, stem
 from cite_megatron.dataset.tokens.texts import Pools, Runs
-from cite_megatron.dataset.tokens.tokenizer import Tokenizer, load_tokenizer
+from cite_megatron.dataset.tokens.tokenizer import RULES, Tokenizer, load_tokenizer
 from cite_megatron.errors import InputError
 from cite_megatron.folders.checksums import checksum, fingerprint, new_checksum
 from cite_megatron.folders.durable import naming

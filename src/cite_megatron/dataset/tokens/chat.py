@@ -13,7 +13,7 @@ from typing import Any
 
 import tokenizers
 
-from cite_megatron.dataset.tokens.rules import is_special, load_with_transformers
+from cite_megatron.dataset.tokens.tokenizer import is_special, load_with_transformers
 from cite_megatron.errors import InputError
 from cite_megatron.folders.checksums import digest, fingerprint
 

@@ -14,8 +14,7 @@ import tokenizers
 from cite_megatron._native.samples import beyond_ascii
 from cite_megatron.dataset.columns import Ragged, Strings, as_strings, buffers
 from cite_megatron.dataset.tokens.reference import load_reference, reference_ids
-from cite_megatron.dataset.tokens.rules import FAST_RULES
-from cite_megatron.dataset.tokens.tokenizer import Tokenizer
+from cite_megatron.dataset.tokens.tokenizer import FAST_RULES, Tokenizer
 
 _REFERENCE_BATCH = 1024  # its encodings are a hundred bytes a token
 _PARALLEL_FROM_BYTES = 1 << 20

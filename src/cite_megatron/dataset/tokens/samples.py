@@ -1,8 +1,9 @@
-"""Turns a plan's pairs into the samples of each arm. Pairs are cut once, so every arm has the same texts."""
+"""Turns a plan's pairs into the samples of each arm. A spread of them is checked against the reference."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +13,15 @@ from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.dataset.pairs.draws import Pairs, linked_count
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.composer import Composer
-from cite_megatron.dataset.tokens.texts import WHOLE, Runs
+from cite_megatron.dataset.tokens.reference import Reference
+from cite_megatron.dataset.tokens.texts import WHOLE, Runs, Texts
 
 KINDS = ("linked", "uniform", "matched")
 LINKED, UNIFORM, MATCHED = range(3)
 _FORWARD, _REVERSE, _UNLINKED, _RELATED = range(4)
+
+_SPREAD_SAMPLES = 64
+_CUT_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,11 @@ class Split:
         self.pairs = self.pairs[np.concatenate(ranges)]
 
     def arm(self, arm: Arm) -> Samples:
-        return arm.write(self._of(arm.groups))
+        """The labelled pairs of its groups are cut already, so every arm has the same texts."""
+        pairs = self._of(arm.groups)
+        if not arm.together:
+            return pairs.singly()
+        return pairs if arm.labelled else pairs.without_labels()
 
     def _of(self, groups: Sequence[Group]) -> Samples:
         bounds = np.cumsum([0, *self._counts])
@@ -139,3 +148,31 @@ class Split:
             "cut_pairs": int(np.count_nonzero(cut.any(axis=1))),
             "cut_texts": int(np.count_nonzero(cut)),
         }
+
+
+def spread(total: int, count: int) -> np.ndarray:
+    """Up to `count` evenly spaced places, the first and the last among them."""
+    return np.linspace(0, total - 1, min(count, total)).astype(np.int64)
+
+
+def find_fault(
+    texts: Texts, arms: Iterable[Samples], reference: Reference
+) -> Literal["library", "splicing"] | None:
+    """What is to blame if a spread of the samples lacks the ids that the reference gives their whole text."""
+    chosen = []
+    for samples in arms:
+        cut = np.flatnonzero(texts.kept_bytes(samples.slots) != WHOLE) // samples.slots.shape[1]
+        chosen.append(
+            samples[np.append(spread(len(samples), _SPREAD_SAMPLES), cut[spread(len(cut), _CUT_SAMPLES)])]
+        )
+    found, places = texts.read(np.concatenate([samples.slots.ravel() for samples in chosen]))
+    strings = iter(found.take(places).to_pylist())
+    wholes = [
+        samples.text(sample, [next(strings) for _ in numbers])
+        for samples in chosen
+        for sample, numbers in enumerate(samples.slots)
+    ]
+    right = list(map(texts.encoder.tokenizer.sample, reference(wholes)))
+    if right == [ids for samples in chosen for ids in texts.pools.read(samples.runs)]:
+        return None
+    return "splicing" if texts.encoder.sample_ids(wholes) == right else "library"
