@@ -19,7 +19,7 @@ import train_throughput
 from training.findings import Finding, print_findings, records
 from training.workload import Workload, architecture_of
 
-from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.files import write_json
 from cite_megatron.hardware import Hardware, import_megatron
 from cite_megatron.model.execution import Execution
 from cite_megatron.plan.candidates import name_of

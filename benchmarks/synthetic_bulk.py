@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from cite_megatron.corpus.batches import Batch
 from cite_megatron.corpus.merge.parts import Part, write_part
 from cite_megatron.corpus.merge.write import merge_parts
-from cite_megatron.folders.results import locked, publish, scratch
+from cite_megatron.folders.ownership import scratch
+from cite_megatron.folders.results import locked, publish
 from cite_megatron.workers import open_executor, run_tasks, worker_count
 
 _PAPERS_PER_TOPIC = 1000

@@ -28,7 +28,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.errors import CiteMegatronError
 from cite_megatron.export.stage import export_model
-from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.files import write_json
 from cite_megatron.hardware import Hardware, import_megatron
 from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.run.record import BASELINE, METRICS, Run, read_steps

@@ -16,7 +16,7 @@ import torch
 from training.workload import MODELS, Workload, architecture_of
 
 from cite_megatron.errors import CiteMegatronError, SettingsError, UnsupportedError
-from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.files import write_json
 from cite_megatron.hardware import Hardware, import_megatron
 from cite_megatron.processes import Processes, joined_processes
 from cite_megatron.run.config import TrainSettings

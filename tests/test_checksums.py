@@ -6,10 +6,10 @@ import time
 import pytest
 import xxhash
 
-from cite_megatron.folders import checksums
+from cite_megatron.folders import digests as checksums
 from cite_megatron.folders.cache import trim_cache
-from cite_megatron.folders.checksums import digest, folder_digest
-from cite_megatron.folders.walking import files_under
+from cite_megatron.folders.digests import digest, folder_digest
+from cite_megatron.folders.files import files_under
 
 pytestmark = pytest.mark.quick
 

@@ -16,7 +16,7 @@ PACKAGE = Path(__file__).parent.parent / "src" / "cite_megatron"
 # A part imports only parts that stand on an earlier line.
 LAYERS = [
     {"errors", "progress", "_native"},
-    {"stopping", "spelling", "hardware"},
+    {"spelling", "hardware"},
     {"settings", "processes"},
     {"folders", "hub"},
     {"workers", "tables"},

@@ -12,17 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cite_megatron.errors import DamagedError, InputError, InUseError, NewerFormatError
-from cite_megatron.folders.ownership import LEDGER
+from cite_megatron.folders.files import atomic_file
+from cite_megatron.folders.ownership import LEDGER, claim, place, remove_own, scratch
 from cite_megatron.folders.results import (
     FORMAT_VERSIONS,
-    atomic_file,
-    claim,
     locked,
-    place,
     read_manifest,
     read_sealed,
-    remove_own,
-    scratch,
     staged,
     write_manifest,
     write_sealed,

@@ -39,3 +39,8 @@ class StoppedError(CiteMegatronError):
 
 class DivergedError(CiteMegatronError):
     """Training gave a loss or a gradient that is not finite."""
+
+
+def one_line(cause: object, most: int = 200) -> str:
+    """The start of a library's error, or of any other text, fit to stand within one of our messages."""
+    return " ".join(str(cause).split())[:most]

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cite_megatron.errors import DownloadError, InputError
+from cite_megatron.errors import DownloadError, InputError, one_line
+from cite_megatron.folders.files import naming
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
@@ -42,8 +43,6 @@ def hub_errors(what: str, advice: str, name: str | None = None) -> Iterator[None
     """Raises "WHAT (cause); ADVICE". A download of `name` that breaks off is told from a wrong name."""
     from huggingface_hub import constants, errors
 
-    from cite_megatron.folders.durable import naming
-
     try:
         with naming(Path(constants.HF_HUB_CACHE)):
             yield
@@ -53,7 +52,7 @@ def hub_errors(what: str, advice: str, name: str | None = None) -> Iterator[None
     except (errors.HTTPError, OSError, RuntimeError, ValueError) as error:
         if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
             raise
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:160]
+        cause = one_line(f"{type(error).__name__}: {error}", 160)
         never_began = isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled)
         if name and never_began:
             raise DownloadError(f"{what} (it cannot be reached); check the connection, {advice}") from None

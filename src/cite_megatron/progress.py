@@ -1,6 +1,7 @@
 """Progress and log lines, all on stderr, so that stdout holds results alone."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ log = logging.getLogger("cite_megatron")
 # Paths and model names are users' text, so square brackets in them must not be read as styles.
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _LINE_EVERY_SECONDS = 15
+# Also what is unseen, breaks a line or turns its direction, and the halves of characters.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
 
 
 class _Handler(logging.Handler):
@@ -27,9 +30,9 @@ def counted(count: float, noun: str) -> str:
     return f"{number} {noun}{'' if number == '1' else 's'}"
 
 
-def printable(message: str) -> str:
-    """A message may quote the file, whose control characters would be commands to the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in message)
+def printable(text: str, keep: str = "") -> str:
+    """Spells out control characters other than `keep`, which would be commands to a terminal."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def show_log() -> None:

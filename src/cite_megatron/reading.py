@@ -28,9 +28,9 @@ from cite_megatron.dataset.identities import (
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.errors import DamagedError, InputError, NewerFormatError
-from cite_megatron.folders.checksums import checksum, digest, fingerprint
+from cite_megatron.folders.digests import checksum, digest, fingerprint
+from cite_megatron.folders.files import files_under
 from cite_megatron.folders.results import MANIFEST, read_manifest
-from cite_megatron.folders.walking import files_under
 from cite_megatron.hub import fetch_model
 
 READING_FILE = "reading.parquet"

@@ -6,6 +6,7 @@ Dask runs it again if a worker is lost. Workers must see the same files under th
 
 import os
 import queue
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,8 +20,12 @@ from cite_megatron.errors import InputError, StoppedError, UnsupportedError
 from cite_megatron.progress import progress
 from cite_megatron.settings import PositiveCount, checked
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# Names a file whose appearance counts as SIGTERM. A launcher cannot be trusted with the signal itself:
+# torchrun kills its workers 30 seconds after it, and srun at once.
+STOP_FILE_VARIABLE = "CITE_MEGATRON_STOP_FILE"
 _CONNECT_SECONDS = 30
 
 
@@ -84,6 +89,41 @@ def run_tasks(
             future.result()
             advance(1)
     return [future.result() for future in futures]
+
+
+def read_ahead(make: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`make(item)` for each. A thread makes the next one, and no more, while the caller works on this one."""
+    with ThreadPoolExecutor(1) as thread:
+        pending = []
+        for item in items:
+            pending.append(thread.submit(make, item))
+            if len(pending) > 1:
+                yield pending.pop(0).result()
+        if pending:
+            yield pending.pop().result()
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """While the block runs, SIGTERM does not end the process. Ask the event's `is_set` now and then."""
+    outer = signal.getsignal(signal.SIGTERM)
+    requested = outer if isinstance(outer, _StopRequest) else _StopRequest()  # nested blocks share a request
+    if threading.current_thread() is not threading.main_thread():
+        yield requested  # Python delivers signals to the main thread only
+        return
+    previous = signal.signal(signal.SIGTERM, requested)
+    try:
+        yield requested
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+class _StopRequest(threading.Event):
+    def is_set(self) -> bool:
+        return super().is_set() or os.path.exists(os.environ.get(STOP_FILE_VARIABLE, ""))
+
+    def __call__(self, *_: object) -> None:
+        self.set()
 
 
 class _ThisProcess(Executor):

@@ -14,8 +14,8 @@ import yaml
 
 import cite_megatron as cm
 from cite_megatron.pretrained.files import Pretrained
-from cite_megatron.stopping import STOP_FILE_VARIABLE
 from cite_megatron.study.synthetic import write_synthetic_pubmed
+from cite_megatron.workers import STOP_FILE_VARIABLE
 from tests.train.tiny import write_tiny_model
 
 STORED = Path(__file__).parent / "stored"

@@ -4,7 +4,7 @@ import pytest
 
 from cite_megatron.dataset.config import BuildConfig, build_provenance
 from cite_megatron.dataset.store.reader import Dataset
-from cite_megatron.folders import provenance
+from cite_megatron.folders import digests as provenance
 from cite_megatron.settings import from_dict
 
 pytestmark = pytest.mark.quick

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from cite_megatron.errors import DamagedError, DivergedError, InputError, SettingsError
 from cite_megatron.export.stage import export_model, is_current
-from cite_megatron.folders.checksums import checksum
+from cite_megatron.folders.digests import checksum
 from cite_megatron.folders.results import locked, read_manifest
 from cite_megatron.processes import Processes
 from cite_megatron.run.checkpoints import Checkpoints

@@ -43,7 +43,7 @@ def run_parts(
     parts: Sequence[Part], kit: Path, output: Path, deadline: float, patience: float, layers: int | None
 ) -> dict[str, dict[str, Any]]:
     """All parts share one file of results, which is replaced whole as each of them ends."""
-    from cite_megatron.folders.durable import write_json
+    from cite_megatron.folders.files import write_json
 
     output.mkdir(parents=True, exist_ok=True)
     outcomes: dict[str, dict[str, Any]] = {part.name: {"status": "not started"} for part in parts}

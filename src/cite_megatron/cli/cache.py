@@ -28,7 +28,7 @@ def cache(
     from rich.filesize import decimal
 
     from cite_megatron.folders.cache import MEANINGS, cache_entries, trim_cache
-    from cite_megatron.folders.walking import cache_folder
+    from cite_megatron.folders.files import cache_folder
     from cite_megatron.progress import log
 
     if clear and keep is not None:

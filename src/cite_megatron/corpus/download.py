@@ -15,7 +15,10 @@ import tenacity
 import urllib3
 
 from cite_megatron.errors import CiteMegatronError, DownloadError, InputError, SettingsError
-from cite_megatron.folders.results import MANIFEST, claim, fingerprint, locked, naming, write_manifest
+from cite_megatron.folders.digests import fingerprint
+from cite_megatron.folders.files import naming
+from cite_megatron.folders.ownership import claim
+from cite_megatron.folders.results import MANIFEST, locked, write_manifest
 from cite_megatron.progress import log
 from cite_megatron.workers import run_tasks, worker_count
 

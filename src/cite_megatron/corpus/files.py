@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 
 from cite_megatron.corpus.text_index import INDEXED, with_text_index
 from cite_megatron.errors import DamagedError
-from cite_megatron.folders.checksums import checksum_of, new_checksum
-from cite_megatron.folders.durable import naming
+from cite_megatron.folders.digests import checksum_of, new_checksum
+from cite_megatron.folders.files import naming
 
 OFFSETS, TARGETS, KEYS = "graph/offsets.i64", "graph/targets.u32", "graph/keys.u64"
 

@@ -27,7 +27,8 @@ from cite_megatron.corpus.origin import (
 from cite_megatron.corpus.readers.formats import read_file
 from cite_megatron.corpus.store import checked_manifest
 from cite_megatron.errors import InputError, SettingsError
-from cite_megatron.folders.results import MANIFEST, locked, own_files, publish, scratch
+from cite_megatron.folders.ownership import scratch
+from cite_megatron.folders.results import MANIFEST, locked, own_files, publish
 from cite_megatron.progress import counted, log, printable
 from cite_megatron.settings import checked
 from cite_megatron.workers import open_executor, run_tasks, worker_count

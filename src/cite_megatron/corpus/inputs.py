@@ -10,9 +10,9 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 from cite_megatron.corpus import article_folders
-from cite_megatron.errors import DamagedError, InputError, NewerFormatError
-from cite_megatron.folders.checksums import checksum, fingerprint
-from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST, read_manifest
+from cite_megatron.errors import InputError
+from cite_megatron.folders.digests import checksum, fingerprint
+from cite_megatron.folders.results import MANIFEST, kind_of
 from cite_megatron.progress import log
 from cite_megatron.tables.streams import COMPANION, SUFFIXES, is_data_name
 
@@ -128,15 +128,7 @@ def _holds_no_papers(folder: Path) -> bool:
 
 def is_result(folder: Path) -> bool:
     """Whether the folder holds a corpus, a dataset or the like, whose files are not inputs."""
-    try:
-        return (folder / MANIFEST).is_file() and read_manifest(folder)["kind"] != "download"
-    except DamagedError:  # ours, or someone else's, such as OpenAlex's
-        kinds = FORMAT_VERSIONS.keys() - {"download"}
-        with (folder / MANIFEST).open("rb") as manifest:
-            opening = manifest.read(64)
-        return any((folder / f".{k}.lock").exists() or f'"kind": "{k}"'.encode() in opening for k in kinds)
-    except NewerFormatError:
-        return True
+    return (folder / MANIFEST).is_file() and kind_of(folder) not in (None, "download")
 
 
 def name_order(name: str | PurePath) -> tuple[list[str | int], str]:

@@ -12,9 +12,8 @@ from cite_megatron.corpus.batches import COLUMN_FIELDS, ReadOptions
 from cite_megatron.corpus.inputs import InputFile, find_inputs
 from cite_megatron.corpus.readers.formats import READER_VERSION
 from cite_megatron.errors import InputError, SettingsError
-from cite_megatron.folders.checksums import fingerprint
-from cite_megatron.folders.durable import write_json
-from cite_megatron.folders.provenance import Provenance
+from cite_megatron.folders.digests import Provenance, fingerprint
+from cite_megatron.folders.files import write_json
 from cite_megatron.settings import OneOf, checked
 
 Paths = str | Path | Iterable[str | Path]

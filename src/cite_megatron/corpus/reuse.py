@@ -12,7 +12,7 @@ from cite_megatron.corpus.origin import Input, Paths, distinct, given_inputs, st
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.errors import DamagedError
 from cite_megatron.folders.cache import cache_entry
-from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.digests import fingerprint
 from cite_megatron.folders.results import MANIFEST
 from cite_megatron.progress import log
 from cite_megatron.workers import worker_count

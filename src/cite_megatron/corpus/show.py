@@ -1,7 +1,6 @@
 """Describes a corpus, or one paper of it, as text or JSON."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,7 +14,7 @@ from cite_megatron.corpus.ids import spelled_as
 from cite_megatron.corpus.merge.losses import CAUSES
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.errors import InputError
-from cite_megatron.progress import counted
+from cite_megatron.progress import counted, printable
 
 _SUMMARY_KEYS = ("papers", "edges", "passages", "files", "deletions", "records", "references")
 _NOTES = {
@@ -102,7 +101,7 @@ def show_paper(path: str | Path, paper: str, as_json: bool = False) -> str:
         lines += ["", f"{label} {counted(count, 'paper')}", *(f"  {_title_line(each)}" for each in listed)]
         lines += [f"  and {count - len(listed):,} more; --json lists all"] if count > len(listed) else []
     # Control characters in a paper's text would be commands to the terminal.
-    return "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", line) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def _title_line(paper: Mapping[str, Any]) -> str:

@@ -18,7 +18,7 @@ from cite_megatron.corpus.batches import PAPER_SCHEMA
 from cite_megatron.corpus.files import KEYS, OFFSETS, TARGETS
 from cite_megatron.corpus.ids import clean_ids, id_keys, is_of_kind
 from cite_megatron.corpus.text_index import copy_indexed
-from cite_megatron.folders.checksums import checksum
+from cite_megatron.folders.digests import checksum
 from cite_megatron.folders.results import read_sealed
 
 _PASSAGE_SCHEMA = pa.schema({"citing": pa.uint32(), "cited": pa.uint32(), "text": pa.string()})

@@ -10,8 +10,7 @@ from typing import Annotated, Any, Literal
 from cite_megatron.dataset.arms import ARMS, AWARE, UNAWARE, Arm, Group
 from cite_megatron.dataset.template import PLACES, Form, Template, without_defaults
 from cite_megatron.errors import SettingsError
-from cite_megatron.folders.checksums import digest
-from cite_megatron.folders.provenance import Provenance, library_versions
+from cite_megatron.folders.digests import Provenance, digest, library_versions
 from cite_megatron.settings import OneOf, Range, Settings, Share, checked, from_dict, to_dict
 
 Negatives = Literal["uniform", "matched"]

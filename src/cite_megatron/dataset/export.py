@@ -11,7 +11,7 @@ from cite_megatron.dataset.store.reader import Dataset, Index, stem
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.tokenizer import RULES
 from cite_megatron.errors import InputError, UnsupportedError
-from cite_megatron.folders.durable import naming
+from cite_megatron.folders.files import naming
 from cite_megatron.folders.results import MANIFEST, read_manifest, staged, write_manifest
 from cite_megatron.progress import progress
 from cite_megatron.settings import checked

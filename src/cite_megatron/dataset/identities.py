@@ -20,7 +20,7 @@ from cite_megatron.corpus import text_index
 from cite_megatron.corpus.ids import ID_KINDS, Keys, id_keys, is_hashed, kinds_of
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.columns import as_strings, buffers
-from cite_megatron.folders.durable import naming
+from cite_megatron.folders.files import naming
 
 HELDOUT_KEYS = "heldout/keys.parquet"
 

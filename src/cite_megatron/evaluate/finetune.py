@@ -19,8 +19,7 @@ from cite_megatron.evaluate.origin import loadable_model
 from cite_megatron.evaluate.task_readers import Doc, question_key, read_split
 from cite_megatron.evaluate.tasks import render_questions, sample_places
 from cite_megatron.folders.cache import cache_entry
-from cite_megatron.folders.checksums import fingerprint
-from cite_megatron.folders.provenance import Provenance, library_versions
+from cite_megatron.folders.digests import Provenance, fingerprint, library_versions
 from cite_megatron.progress import log
 from cite_megatron.run.config import TrainConfig, TrainSettings
 from cite_megatron.settings import PositiveCount, Range

@@ -20,8 +20,7 @@ from cite_megatron.evaluate.questions import Questions
 from cite_megatron.evaluate.scorer import Scorer, ScorerMap, choose_devices, job_size, require_finite, scorers
 from cite_megatron.evaluate.scores import Outcomes, write_scores
 from cite_megatron.evaluate.tasks import Exam
-from cite_megatron.folders.checksums import fingerprint
-from cite_megatron.folders.provenance import library_versions
+from cite_megatron.folders.digests import fingerprint, library_versions
 from cite_megatron.folders.results import locked, publish
 from cite_megatron.progress import log, progress
 from cite_megatron.reading import Reading

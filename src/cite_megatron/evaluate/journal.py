@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.folders.checksums import checksum_of
-from cite_megatron.folders.results import claim, naming, own_files, remove_own
+from cite_megatron.folders.digests import checksum_of
+from cite_megatron.folders.files import naming
+from cite_megatron.folders.ownership import claim, remove_own
+from cite_megatron.folders.results import own_files
 
 JOURNAL = "unfinished.jsonl"
 _VERSION = 1

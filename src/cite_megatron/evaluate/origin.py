@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.folders.checksums import digest, fingerprint
+from cite_megatron.folders.digests import digest, fingerprint
 from cite_megatron.folders.results import MANIFEST
 from cite_megatron.hub import fetch_model
 from cite_megatron.reading import Reading, export_manifest, is_edited

@@ -20,7 +20,7 @@ from cite_megatron.evaluate.tasks import (
     quiet_lm_eval,
     sampled_exam,
 )
-from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.digests import fingerprint
 
 _NAME = re.compile(r"\w[\w.+=-]{0,99}")  # it becomes a file's name
 _METRICS = ("acc", "acc_norm")  # the first that a task has is its score

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from cite_megatron.errors import InputError
 from cite_megatron.evaluate.task_files import read_json_records
-from cite_megatron.folders.results import atomic_file
+from cite_megatron.folders.files import atomic_file
 from cite_megatron.tables.delimited import Table, column_name, is_text
 from cite_megatron.tables.streams import Stream, open_streams
 

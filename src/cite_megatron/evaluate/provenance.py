@@ -10,8 +10,7 @@ from cite_megatron.evaluate.other_tasks import load_other_exams
 from cite_megatron.evaluate.probes import open_probes
 from cite_megatron.evaluate.task_files import TaskFolder
 from cite_megatron.evaluate.unread import read_papers
-from cite_megatron.folders.checksums import digest, fingerprint
-from cite_megatron.folders.provenance import Provenance, library_versions
+from cite_megatron.folders.digests import Provenance, digest, fingerprint, library_versions
 
 # Rises when the same model and settings come to give other scores. Release 0.1 is 1.
 SCORING_VERSION = 3

@@ -10,7 +10,7 @@ from cite_megatron.evaluate.other_tasks import load_other_exams
 from cite_megatron.evaluate.probes import HeldoutPapers, Probe, open_probes
 from cite_megatron.evaluate.tasks import Exam, load_exam
 from cite_megatron.evaluate.unread import read_papers
-from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.digests import fingerprint
 from cite_megatron.progress import log
 from cite_megatron.reading import Reading
 

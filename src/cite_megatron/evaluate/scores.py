@@ -9,7 +9,8 @@ from typing import Any
 
 from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.evaluate.config import HELDOUT_TASKS
-from cite_megatron.folders.results import read_sealed, write_json, write_sealed
+from cite_megatron.folders.files import write_json
+from cite_megatron.folders.results import read_sealed, write_sealed
 
 Outcomes = list[dict[str, Any]]  # one for each question
 

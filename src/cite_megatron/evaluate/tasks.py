@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cite_megatron.errors import InputError, SettingsError
 from cite_megatron.evaluate.config import HELDOUT_TASKS, PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.task_readers import Doc, question_key, read_split
-from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.digests import fingerprint
 
 if TYPE_CHECKING:
     from lm_eval.api.task import ConfigurableTask

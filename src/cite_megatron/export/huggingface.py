@@ -11,8 +11,8 @@ import torch
 from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.export.card import CARD, model_card
 from cite_megatron.export.weights import RunWeights, StoredType, base_type
-from cite_megatron.folders.checksums import checksum, checksum_of, fingerprint
-from cite_megatron.folders.durable import naming, write_json
+from cite_megatron.folders.digests import checksum, checksum_of, fingerprint
+from cite_megatron.folders.files import naming, write_json
 from cite_megatron.folders.results import own_files, read_manifest
 from cite_megatron.hub import split_revision
 from cite_megatron.pretrained.files import ADAPTER_CONFIG, VOCABULARY_FILES, WEIGHTS, WEIGHTS_INDEX

@@ -13,7 +13,7 @@ import torch
 
 from cite_megatron.errors import UnsupportedError
 from cite_megatron.export.weights import RunWeights, StoredType
-from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.files import write_json
 from cite_megatron.pretrained.architecture import Architecture, Scales
 from cite_megatron.pretrained.mapping import parameter_blocks
 from cite_megatron.progress import progress

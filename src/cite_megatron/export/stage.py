@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import filelock
 from safetensors import SafetensorError, safe_open
 
 from cite_megatron.errors import DamagedError, InputError
@@ -13,10 +12,10 @@ from cite_megatron.export.card import CARD
 from cite_megatron.export.huggingface import write_adapter, write_model
 from cite_megatron.export.megatron import write_megatron
 from cite_megatron.export.weights import RunWeights, StoredType, base_type, faithful_type
-from cite_megatron.folders.cache import cache_entry
-from cite_megatron.folders.checksums import checksum, digest, fingerprint
+from cite_megatron.folders.cache import cached
+from cite_megatron.folders.digests import checksum, digest, fingerprint
+from cite_megatron.folders.files import cache_folder, files_under
 from cite_megatron.folders.results import MANIFEST, locked, own_files, publish, read_manifest, write_manifest
-from cite_megatron.folders.walking import cache_folder, files_under
 from cite_megatron.pretrained.files import ADAPTER_CONFIG, Pretrained
 from cite_megatron.progress import log
 from cite_megatron.reading import Reading, is_edited
@@ -59,13 +58,13 @@ def model_folder(model: str, dtype: Dtype = "auto") -> str:
     run = Run.open(path)
     if not run.finished:
         raise InputError(f"{path}: not finished; train again to finish it, or export a kept --step first")
-    folder = cache_entry("exports", fingerprint([run.fingerprint, run.start["fingerprint"], dtype]))
-    with filelock.FileLock(folder.with_suffix(".lock")):  # one rank writes, and the others wait
-        if not _is_whole(folder):
-            weights = RunWeights(run, None, partial(_open_base, run, None))
-            with locked(folder, "model", replace=True):
-                _write(weights, folder, "hf", dtype, None)
-    return str(folder)
+
+    def export(folder: Path) -> None:
+        weights = RunWeights(run, None, partial(_open_base, run, None))
+        with locked(folder, "model", replace=True):
+            _write(weights, folder, "hf", dtype, None)
+
+    return str(cached("exports", fingerprint([run.fingerprint, run.start["fingerprint"], dtype]), export))
 
 
 def base_folder(model: str, run: Run | None) -> str:
@@ -197,11 +196,3 @@ def _holds_only(weights: RunWeights, file: Path) -> bool:
         pairs = ((shard.get_tensor(stored), names[stored]) for stored in shard.keys())  # noqa: SIM118
         return all(held.equal(weights.read([name], "float32")[name].to(held.dtype)) for held, name in pairs)
     return False
-
-
-def _is_whole(export: Path) -> bool:
-    try:
-        files = read_manifest(export, "model")["files"]
-        return all(digest(export / name) == files[name] for name in files)
-    except (InputError, DamagedError, FileNotFoundError, KeyError):
-        return False

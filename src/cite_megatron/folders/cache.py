@@ -1,18 +1,24 @@
 """The cache: results that are only kept to save time, each in a folder CACHE/KIND/KEY."""
 
 import fcntl
+import json
 import os
 import re
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import filelock
+
 from cite_megatron.errors import NewerFormatError
+from cite_megatron.folders.digests import digest
+from cite_megatron.folders.files import cache_folder, files_under, naming, write_json
 from cite_megatron.folders.ownership import LEDGER, files_in, remove_files
 from cite_megatron.folders.results import MANIFEST, own_files
-from cite_megatron.folders.walking import cache_folder
+from cite_megatron.progress import log
 
 Kind = Literal["corpora", "tokens", "tokenizers", "blend", "finetune", "exports", "digests"]
 MEANINGS: dict[Kind, str] = {
@@ -25,6 +31,7 @@ MEANINGS: dict[Kind, str] = {
     "digests": "large files' checksums",
 }
 
+_DIGESTS = ".digests.json"  # of an entry's files, and written last
 _DIGEST = "[0-9a-f]{32}"
 # Files that are written with no ledger, and are known by their names.
 _UNRECORDED = {
@@ -47,6 +54,24 @@ class CacheEntry:
     @property
     def kind(self) -> str:
         return self.folder.parent.name
+
+
+def cached(kind: Kind, key: str, make: Callable[[Path], object], chosen: str | Path | None = None) -> Path:
+    """The entry's folder, which `make(folder)` fills unless it is whole. One process makes it; others wait.
+
+    The folder may not exist yet, or may hold a damaged or unfinished attempt, which `make` must replace.
+    """
+    entry = cache_entry(kind, key, chosen)
+    if not _is_whole(entry, chosen):
+        with filelock.FileLock(entry.with_suffix(".lock")), naming(entry):
+            if not _is_whole(entry, chosen):
+                if (entry / _DIGESTS).exists():
+                    log.warning("%s: damaged, so it is made again", entry)
+                    (entry / _DIGESTS).unlink()
+                make(entry)
+                files = {str(file.relative_to(entry)): digest(file, chosen) for file in files_under(entry)}
+                write_json(entry / _DIGESTS, {"format_version": 1, "files": files})
+    return entry
 
 
 def cache_entry(kind: Kind, key: str, chosen: str | Path | None = None) -> Path:
@@ -92,9 +117,16 @@ def trim_cache(cache: Path, keep_bytes: int) -> tuple[list[CacheEntry], list[Cac
     return removed, in_use
 
 
+def _is_whole(entry: Path, chosen: str | Path | None) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        files = json.loads((entry / _DIGESTS).read_bytes())["files"]
+        return all(digest(entry / name, chosen) == files[name] for name in files)
+    return False
+
+
 def _own_files(entry: Path) -> set[str]:
     pattern = re.compile(_UNRECORDED.get(entry.parent.name, ""))
-    recorded = own_files(entry) | {LEDGER}
+    recorded = own_files(entry) | {LEDGER, _DIGESTS}
     return {name for name in files_in(entry) if name in recorded or pattern.fullmatch(name)}
 
 

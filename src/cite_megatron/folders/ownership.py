@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from cite_megatron.errors import InputError, NewerFormatError
-from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.files import write_json
 
 LEDGER = ".own-files.json"
 _VERSION = 1

@@ -17,29 +17,22 @@ from typing import Any
 import filelock
 
 from cite_megatron.errors import DamagedError, InputError, InUseError, NewerFormatError
-from cite_megatron.folders.checksums import fingerprint
-from cite_megatron.folders.durable import atomic_file, naming, sync, write_json
+from cite_megatron.folders.digests import fingerprint
+from cite_megatron.folders.files import naming, sync, write_json
 from cite_megatron.folders.ownership import (
     LEDGER,
     Ledger,
-    claim,
     collisions,
     edited_ledger,
     files_in,
     inside,
     move_files,
-    place,
     refuse_collisions,
     remove_files,
-    remove_own,
     remove_scratch,
     scratch,
 )
 from cite_megatron.progress import log
-
-# Stages take every rule of their folder from this module, so it passes these on.
-__all__ = ["atomic_file", "claim", "fingerprint", "naming", "place", "remove_files", "remove_own", "scratch"]
-__all__ += ["sync", "write_json"]
 
 MANIFEST = "manifest.json"
 
@@ -91,10 +84,17 @@ def read_manifest(folder: Path, kind: str | None = None) -> dict[str, Any]:
 
 
 def kind_of(folder: Path) -> str | None:
-    """What the folder holds or, if it is unfinished, what was begun there."""
-    if (folder / MANIFEST).exists():
-        return read_manifest(folder)["kind"]
-    return next((kind for kind in FORMAT_VERSIONS if _lock_file(folder, kind).exists()), None)
+    """What cite-megatron wrote or began in the folder, even if that is damaged or of a later release.
+
+    Other tools also write a manifest.json, which gives None.
+    """
+    content = (folder / MANIFEST).read_bytes() if (folder / MANIFEST).is_file() else b""
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        if "format_version" in (manifest := json.loads(content)) and manifest["kind"] in FORMAT_VERSIONS:
+            return manifest["kind"]
+    opened = [kind for kind in FORMAT_VERSIONS if content.startswith(_opening(kind))]
+    begun = [kind for kind in FORMAT_VERSIONS if _lock_file(folder, kind).exists()]
+    return next(iter(opened + begun), None)
 
 
 def write_manifest(folder: Path, kind: str, body: Mapping[str, Any]) -> None:
@@ -208,6 +208,10 @@ def _lock_file(folder: Path, kind: str) -> Path:
     return folder / f".{kind}.lock"
 
 
+def _opening(kind: str) -> bytes:
+    return f'{{\n  "kind": "{kind}",\n'.encode()
+
+
 def _refuse_another_folder(folder: Path, kind: str, replace: bool) -> None:
     if (folder / MANIFEST).exists():
         try:
@@ -222,7 +226,7 @@ def _refuse_another_folder(folder: Path, kind: str, replace: bool) -> None:
 
 
 def _was_our_manifest(folder: Path, kind: str) -> bool:
-    content, opening = (folder / MANIFEST).read_bytes(), f'{{\n  "kind": "{kind}",\n'.encode()
+    content, opening = (folder / MANIFEST).read_bytes(), _opening(kind)
     recorded = MANIFEST in Ledger.read(folder).files or opening.startswith(content)
     return content.startswith(opening) or (recorded and _lock_file(folder, kind).exists())
 

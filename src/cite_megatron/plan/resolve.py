@@ -13,7 +13,7 @@ from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.tokens.tokenizer import load_tokenizer
 from cite_megatron.errors import InputError
 from cite_megatron.export.stage import base_folder
-from cite_megatron.folders.provenance import Provenance
+from cite_megatron.folders.digests import Provenance
 from cite_megatron.hardware import Hardware, import_megatron
 from cite_megatron.hub import split_revision
 from cite_megatron.plan.job import Job

@@ -11,7 +11,7 @@ from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from cite_megatron.errors import InputError
-from cite_megatron.folders.checksums import digest, fingerprint
+from cite_megatron.folders.digests import digest, fingerprint
 from cite_megatron.hub import fetch_model, split_revision
 from cite_megatron.pretrained.architecture import Architecture, read_architecture
 from cite_megatron.pretrained.mapping import EMBEDDING, HEAD, Block, tensor_shapes

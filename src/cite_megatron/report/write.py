@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.digests import fingerprint
 from cite_megatron.folders.results import read_manifest, staged, write_manifest
 from cite_megatron.progress import counted
 from cite_megatron.report import plots

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from cite_megatron.errors import InputError
-from cite_megatron.folders.checksums import checksum, digest
-from cite_megatron.folders.durable import atomic_file, naming, sync
-from cite_megatron.folders.results import MANIFEST, claim, own_files, remove_own
-from cite_megatron.folders.walking import cache_folder
+from cite_megatron.folders.digests import checksum, digest
+from cite_megatron.folders.files import atomic_file, cache_folder, naming, sync
+from cite_megatron.folders.ownership import claim, remove_own
+from cite_megatron.folders.results import MANIFEST, own_files
 from cite_megatron.pretrained.files import WEIGHTS_INDEX, Pretrained, StoredTensor, read_tensor
 from cite_megatron.reading import READING_FILE
 from cite_megatron.run.record import MODEL_FILES, START, Run

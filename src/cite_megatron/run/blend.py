@@ -20,10 +20,16 @@ import numpy as np
 
 from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.folders.cache import cache_entry
-from cite_megatron.folders.checksums import checksum, checksum_of, digest, fingerprint
-from cite_megatron.folders.provenance import Provenance, library_versions
+from cite_megatron.folders.digests import (
+    Provenance,
+    checksum,
+    checksum_of,
+    digest,
+    fingerprint,
+    library_versions,
+)
+from cite_megatron.folders.files import files_under
 from cite_megatron.folders.results import MANIFEST, read_sealed, staged, write_sealed
-from cite_megatron.folders.walking import files_under
 from cite_megatron.progress import counted, log, progress
 from cite_megatron.run.config import Blend
 

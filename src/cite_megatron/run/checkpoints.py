@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cite_megatron.errors import DamagedError, InputError, UnsupportedError
-from cite_megatron.folders.checksums import checksum, fingerprint
-from cite_megatron.folders.durable import sync
-from cite_megatron.folders.results import MANIFEST, claim, place, read_sealed, remove_own, write_sealed
+from cite_megatron.folders.digests import checksum, fingerprint
+from cite_megatron.folders.files import sync
+from cite_megatron.folders.ownership import claim, place, remove_own
+from cite_megatron.folders.results import MANIFEST, read_sealed, write_sealed
 from cite_megatron.progress import log
 
 if TYPE_CHECKING:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cite_megatron.errors import DamagedError, InputError
-from cite_megatron.folders.checksums import checksum, fingerprint, sampled_digest
-from cite_megatron.folders.provenance import Provenance
+from cite_megatron.folders.digests import Provenance, checksum, fingerprint, sampled_digest
 from cite_megatron.folders.results import MANIFEST, read_sealed
 from cite_megatron.run.blend import blend_fingerprint
 from cite_megatron.run.checkpoints import Checkpoints

@@ -29,8 +29,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 
 from cite_megatron.errors import DamagedError, UnsupportedError
-from cite_megatron.folders.checksums import checksum, new_checksum
-from cite_megatron.folders.durable import naming, sync
+from cite_megatron.folders.digests import checksum, new_checksum
+from cite_megatron.folders.files import naming, sync
 from cite_megatron.processes import Processes
 
 _INDEX, _COMMON_STATE, _FORMAT = ".metadata", "common.pt", "metadata.json"

@@ -15,7 +15,7 @@ from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.tokens.tokenizer import tokenizer_fingerprint
 from cite_megatron.errors import SettingsError
 from cite_megatron.evaluate.origin import loadable_model
-from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.files import write_json
 from cite_megatron.folders.ownership import claim, place, scratch
 from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST
 from cite_megatron.progress import log

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cite_megatron.errors import DamagedError
-from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.digests import fingerprint
 from cite_megatron.folders.results import MANIFEST, read_manifest
 from cite_megatron.progress import log
 

@@ -12,11 +12,12 @@ from typing import Any
 import yaml
 
 from cite_megatron.errors import StoppedError
-from cite_megatron.folders.results import atomic_file, claim, remove_own
+from cite_megatron.folders.files import atomic_file
+from cite_megatron.folders.ownership import claim, remove_own
 from cite_megatron.hardware import gpu_count
 from cite_megatron.settings import to_dict
-from cite_megatron.stopping import STOP_FILE_VARIABLE, stop_requests
 from cite_megatron.study.config import StudyConfig
+from cite_megatron.workers import STOP_FILE_VARIABLE, stop_requests
 
 _STOP_FILE = ".stop"
 

@@ -9,8 +9,8 @@ from typing import Any
 from cite_megatron.dataset.arms import ARMS, UNAWARE
 from cite_megatron.errors import DamagedError, InputError, SettingsError
 from cite_megatron.evaluate.origin import loadable_model
-from cite_megatron.folders.checksums import fingerprint
-from cite_megatron.folders.durable import write_json
+from cite_megatron.folders.digests import fingerprint
+from cite_megatron.folders.files import write_json
 from cite_megatron.folders.ownership import claim, remove_own
 from cite_megatron.folders.results import FORMAT_VERSIONS, locked, read_manifest, write_manifest
 from cite_megatron.pretrained.files import Pretrained

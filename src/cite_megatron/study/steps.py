@@ -14,8 +14,7 @@ from cite_megatron.evaluate.origin import loadable_model, model_digest
 from cite_megatron.evaluate.provenance import scores_provenance
 from cite_megatron.evaluate.scores import Scores
 from cite_megatron.export.stage import export_model, is_current
-from cite_megatron.folders.checksums import fingerprint
-from cite_megatron.folders.provenance import Provenance
+from cite_megatron.folders.digests import Provenance, fingerprint
 from cite_megatron.folders.results import MANIFEST, read_manifest
 from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.progress import log

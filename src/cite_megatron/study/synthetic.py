@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from cite_megatron.folders.results import atomic_file
+from cite_megatron.folders.files import atomic_file
 
 
 class _Topic(NamedTuple):

@@ -15,6 +15,20 @@ _GAP = re.compile(r"[\s,\ufeff]*")
 _INDENT_CHARACTERS = 256
 
 
+def json_values(
+    stream: Stream, on_fault: OnFault = refuse, lists: Sequence[str] = (), wrappers: Sequence[str] = ()
+) -> Iterator[Value]:
+    """The values that stand one after another, and the items of those that are arrays.
+
+    A page too large for one value has its records under one of `lists`, and may lie under one of `wrappers`.
+    """
+    return iter(_Walk(stream, on_fault, lists, wrappers))
+
+
+def json_place(stream: Stream, line: int, number: int) -> str:
+    return f"{stream.name}, line {line}" + (f", item {number}" if number else "")
+
+
 class _Unreadable(Exception):
     def __init__(self, cause: str, line: int, cut_short: bool = False):
         self.cause, self.line, self.cut_short = cause, line, cut_short
@@ -25,11 +39,10 @@ class _TooLarge(_Unreadable):
         super().__init__(f"an object is over {MAX_RECORD_BYTES >> 20} MiB; write one paper to a line", line)
 
 
-class JsonValues:
+class _Walk:
     """Walks the arrays and pages of a file, so that only one record or small page is in memory at a time."""
 
     def __init__(self, stream: Stream, on_fault: OnFault, lists: Sequence[str], wrappers: Sequence[str]):
-        """A page has its records under one of `lists`, and may itself lie under one of `wrappers`."""
         self._lists, self._wrappers = lists, wrappers
         self._name, self._on_fault, self._file = stream.name, on_fault, decoded(stream.file)
         self._text, self._at, self._line = "", 0, 1

@@ -1,15 +1,59 @@
 """Reads a Parquet file in batches whose size is known before the memory is taken."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from cite_megatron.errors import InputError, one_line
 from cite_megatron.tables.streams import Stream, TooInflated, inflation_limit
+
+PYTHON_ROWS = 1024
+NOT_UTF8 = "text that is not UTF-8; write the file again"
 
 _PROBE_ROWS = 1024
 _BATCH_BYTES = 64 << 20
+
+
+@contextmanager
+def open_parquet(stream: Stream) -> Iterator["BoundedFile"]:
+    """Arrow's errors within the block become one that names the file."""
+    with stream.path.open("rb") as stored:
+        if stored.read(4) != b"PAR1":
+            raise InputError(
+                f"{stream.name}: Parquet cannot be read inside an archive or gzip; unpack it first"
+            )
+    try:
+        yield BoundedFile(stream)
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{stream.name}: cannot be read as Parquet ({one_line(error)}); write it again"
+        ) from None
+
+
+def parquet_rows(stream: Stream, only: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+    with open_parquet(stream) as file:
+        batches = file.batches({only} if only in file.names else set(file.names), PYTHON_ROWS)
+        for number, row in enumerate((row for batch in batches for row in python_rows(batch)), 1):
+            if row is None:
+                raise InputError(f"{stream.name}, row {number}: {NOT_UTF8}")
+            yield f"{stream.name}, row {number}", row
+
+
+def python_rows(rows: pa.RecordBatch) -> Iterator[dict[str, Any] | None]:
+    """None for a row that cannot be decoded."""
+    for start in range(0, len(rows), PYTHON_ROWS):
+        piece = rows.slice(start, PYTHON_ROWS)
+        try:
+            yield from piece.to_pylist(maps_as_pydicts="lossy")
+        except UnicodeDecodeError:
+            for at in range(len(piece)):
+                yield from python_rows(piece.slice(at, 1)) if len(piece) > 1 else [None]
 
 
 class BoundedFile:

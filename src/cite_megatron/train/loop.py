@@ -17,13 +17,13 @@ from cite_megatron.progress import counted, log, progress
 from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
 from cite_megatron.run.config import TrainConfig
 from cite_megatron.run.record import Run, loss_warning, released_files
-from cite_megatron.stopping import stop_requests
 from cite_megatron.train.heldout import HeldoutChecks
 from cite_megatron.train.metrics import Metrics, require_loggers
 from cite_megatron.train.records import RunWriter
 from cite_megatron.train.saving import Saver, check_disk, diverged, load_state
 from cite_megatron.train.selfcheck import loaded_trainer
 from cite_megatron.train.trainer import GlobalBatch, StepResult, Trainer, trained_shapes
+from cite_megatron.workers import stop_requests
 
 
 def train_model(config: TrainConfig) -> None:

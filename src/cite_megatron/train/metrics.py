@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from cite_megatron.errors import CiteMegatronError, UnsupportedError
-from cite_megatron.folders.durable import atomic_file, naming, sync, write_json
-from cite_megatron.folders.results import claim
+from cite_megatron.folders.files import atomic_file, naming, sync, write_json
+from cite_megatron.folders.ownership import claim
 from cite_megatron.processes import Processes
 from cite_megatron.progress import log
 from cite_megatron.run.config import TrainConfig

@@ -7,9 +7,10 @@ import yaml
 
 from cite_megatron.dataset.earlier import note_run
 from cite_megatron.errors import DamagedError, InputError, SettingsError
-from cite_megatron.folders.durable import atomic_file
-from cite_megatron.folders.provenance import library_versions
-from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST, claim, remove_own, write_sealed
+from cite_megatron.folders.digests import library_versions
+from cite_megatron.folders.files import atomic_file
+from cite_megatron.folders.ownership import claim, remove_own
+from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST, write_sealed
 from cite_megatron.plan.resolve import Plan
 from cite_megatron.pretrained.mapping import HEAD, tensor_shapes
 from cite_megatron.progress import log

@@ -34,7 +34,7 @@ from cite_megatron.corpus.ids import (
     kinds_of,
 )
 from cite_megatron.corpus.merge.identity import first_places, standing
-from cite_megatron.folders.checksums import checksum, checksum_of
+from cite_megatron.folders.digests import checksum, checksum_of
 from cite_megatron.folders.ownership import move_files, remove_files
 
 PARTS = "parts"

@@ -18,8 +18,8 @@ from cite_megatron.corpus.merge.parts import Part
 from cite_megatron.corpus.merge.plan import ChunkPlan, Nodes, Plan, plan_corpus
 from cite_megatron.corpus.merge.shards import write_shards
 from cite_megatron.errors import InputError
-from cite_megatron.folders.checksums import checksum_of, fingerprint, new_checksum
-from cite_megatron.folders.durable import naming
+from cite_megatron.folders.digests import checksum_of, fingerprint, new_checksum
+from cite_megatron.folders.files import naming
 from cite_megatron.folders.results import write_sealed
 from cite_megatron.progress import progress
 

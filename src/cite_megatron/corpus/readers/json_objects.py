@@ -11,7 +11,7 @@ from cite_megatron.corpus.readers.reading import Columns, Layout, Reading
 from cite_megatron.corpus.readers.sources import papers
 from cite_megatron.corpus.readers.sources.layouts import find_layout, unknown_columns, warn_of_unused_names
 from cite_megatron.tables.delimited import column_name
-from cite_megatron.tables.json_values import JsonValues
+from cite_megatron.tables.json_values import json_place, json_values
 from cite_megatron.tables.streams import Stream
 
 # JSON under a comment or a Markdown fence is taken too, so that its refusal names the true cause.
@@ -29,18 +29,15 @@ def recognises(head: bytes) -> bool:
 def read(stream: Stream, reading: Reading) -> Iterator[Batch]:
     options = reading.options
 
-    def place(line: int, number: int) -> str:
-        return f"{stream.name}, line {line}" + (f", item {number}" if number else "")
-
     understood: Layout | None = None
     seen: dict[str, Any] = {}  # some of the keys, for messages
-    values = JsonValues(stream, reading.bad, _LISTS, _WRAPPERS)
+    values = json_values(stream, reading.bad, _LISTS, _WRAPPERS)
     records = ((line, *record) for line, at, value in values for record in _unwrapped(value, at))
     for line, number, item in records:
         if item is None:  # Semantic Scholar's answer for an id that it does not know
             reading.builder.drop("no_id", f"null in line {line}")
         elif not isinstance(item, dict):
-            reading.bad(place(line, number), "expected an object for each paper or edge")
+            reading.bad(json_place(stream, line, number), "expected an object for each paper or edge")
         else:
             layout, is_known = _layout(tuple(item), reading)
             understood = layout if is_known else understood
@@ -49,7 +46,7 @@ def read(stream: Stream, reading: Reading) -> Iterator[Batch]:
             try:
                 reading.add_row(layout, {field: item[key] for field, key in layout.columns.items()})
             except BadValue as error:
-                reading.bad_value(place(line, number), error, layout)
+                reading.bad_value(json_place(stream, line, number), error, layout)
         yield from reading.take(only_if_full=True)
     if understood:
         warn_of_unused_names(stream.name, seen, understood, options)

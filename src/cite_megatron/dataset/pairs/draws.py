@@ -8,7 +8,7 @@ import numpy as np
 from cite_megatron._native.samples import extend_unlinked, extend_walks, sample_edges, sample_non_edges
 from cite_megatron.dataset.sources import Sources
 from cite_megatron.dataset.template import Form
-from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.digests import fingerprint
 
 NO_PAIRS = np.empty((0, 2), np.int64)
 

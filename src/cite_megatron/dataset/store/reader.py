@@ -15,8 +15,8 @@ from cite_megatron.dataset.template import PLACES, Template
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.tokenizer import RULES, Tokenizer
 from cite_megatron.errors import DamagedError, InputError, UnsupportedError
-from cite_megatron.folders.checksums import checksum
-from cite_megatron.folders.durable import naming
+from cite_megatron.folders.digests import checksum
+from cite_megatron.folders.files import naming
 from cite_megatron.folders.results import read_sealed
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1

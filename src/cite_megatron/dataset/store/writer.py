@@ -15,8 +15,8 @@ from cite_megatron.dataset.store.reader import HELDOUT, HELDOUT_TRIALS, Index, L
 from cite_megatron.dataset.tokens.texts import Pools, Runs
 from cite_megatron.dataset.tokens.tokenizer import RULES, Tokenizer, load_tokenizer
 from cite_megatron.errors import InputError
-from cite_megatron.folders.checksums import checksum, fingerprint, new_checksum
-from cite_megatron.folders.durable import naming
+from cite_megatron.folders.digests import checksum, fingerprint, new_checksum
+from cite_megatron.folders.files import naming
 from cite_megatron.folders.results import read_manifest, staged, write_sealed
 
 # Small enough to stay in the processor's cache from splicing to writing.

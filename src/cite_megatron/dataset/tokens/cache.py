@@ -25,9 +25,8 @@ from cite_megatron.dataset.template import Template
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.errors import InputError
 from cite_megatron.folders.cache import cache_entry
-from cite_megatron.folders.checksums import fingerprint, new_checksum
-from cite_megatron.folders.durable import naming
-from cite_megatron.folders.provenance import Provenance, library_versions
+from cite_megatron.folders.digests import Provenance, fingerprint, library_versions, new_checksum
+from cite_megatron.folders.files import naming
 from cite_megatron.folders.results import FORMAT_VERSIONS
 from cite_megatron.progress import log
 from cite_megatron.workers import open_executor, open_threads, run_tasks

@@ -15,7 +15,7 @@ import tokenizers
 
 from cite_megatron.dataset.tokens.tokenizer import is_special, load_with_transformers
 from cite_megatron.errors import InputError
-from cite_megatron.folders.checksums import digest, fingerprint
+from cite_megatron.folders.digests import digest, fingerprint
 
 _DATE = datetime(2024, 7, 26)  # the one that Llama 3's template falls back on
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")

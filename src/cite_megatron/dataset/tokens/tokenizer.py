@@ -26,8 +26,8 @@ import numpy as np
 
 from cite_megatron.errors import InputError
 from cite_megatron.folders.cache import cache_entry
-from cite_megatron.folders.checksums import checksum, checksum_of, fingerprint
-from cite_megatron.folders.durable import naming
+from cite_megatron.folders.digests import checksum, checksum_of, fingerprint
+from cite_megatron.folders.files import naming
 from cite_megatron.folders.results import FORMAT_VERSIONS
 from cite_megatron.hub import fetch_model
 from cite_megatron.workers import open_threads

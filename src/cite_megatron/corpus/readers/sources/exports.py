@@ -12,7 +12,7 @@ from cite_megatron.corpus.readers.cells import mapping, objects, text, without_m
 from cite_megatron.corpus.readers.reading import Columns, Layout, Reading, Row
 from cite_megatron.corpus.readers.references import ids_in_text
 from cite_megatron.corpus.readers.sources.papers import add_paper, paper_fields
-from cite_megatron.folders.checksums import fingerprint
+from cite_megatron.folders.digests import fingerprint
 
 # The column of each database's own ids, and its names for the fields where they are not the usual ones.
 _DATABASES = {

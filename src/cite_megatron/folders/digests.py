@@ -1,16 +1,22 @@
-"""Digests of files and values. XXH3 is faster than the disk, and `xxhsum -H2` prints the same digits."""
+"""Digests of files, of values, and of all that decides a result.
+
+XXH3 is faster than the disk, and `xxhsum -H2` prints the same digits.
+"""
 
 import hashlib
 import json
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from cite_megatron.folders.walking import cache_folder, files_under
+from cite_megatron.folders.files import cache_folder, files_under
 
 _WORTH_REMEMBERING_BYTES = 1 << 20
 # File systems keep times in steps of up to 2 s, and a second change within one step leaves them as they are.
@@ -78,3 +84,48 @@ def sampled_digest(file: Path) -> str:
 def fingerprint(value: Any) -> str:
     """A short digest of JSON values, for telling whether settings or inputs changed."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """What decides a result, in JSON values. One function of each stage returns it, which the study,
+    the resume check and the caches all call to ask whether a result is still valid.
+
+    `settings` are resolved, defaults and `auto` included. Left out are those that only say how the work is
+    carried out, and a later release's setting while it has the value that gives the earlier result.
+    `inputs` are fingerprints of content, never paths. `versions` holds the stage's own number, which rises
+    when a change to the code changes the result, and those of the libraries that can change it.
+    """
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    versions: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Equal to a copy that was stored as JSON."""
+        return json.loads(json.dumps(asdict(self)))
+
+    def difference(self, stored: Mapping[str, Any]) -> tuple[str, str, Any, Any] | None:
+        """The first change since `stored`, an earlier `to_dict`: its part, its name, then, and now."""
+        for part, now in self.to_dict().items():
+            then = stored.get(part, {})
+            for name in {**now, **then}:
+                if then.get(name) != now.get(name):
+                    return part, name, then.get(name), now.get(name)
+        return None
+
+
+def library_versions(*names: str) -> dict[str, str | None]:
+    """Of these distributions, without importing them. One that is not installed has None."""
+    return {name: _installed(name) for name in names}
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return None
