@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from training.workload import MODELS, Workload, architecture_of
+from training.workload import MODELS, Workload, architecture_of, randomize
 
 from cite_megatron.errors import CiteMegatronError
 from cite_megatron.hardware import Hardware, import_megatron
@@ -127,7 +127,7 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
     typical = work.rows(0, 512)
     torch.cuda.reset_peak_memory_stats()
     with start_trainer(shape, execution, settings, ROW_TOKENS, steps=1000) as trainer:
-        trainer.randomize()
+        randomize(trainer)
 
         def batch(micro_batches: int) -> Any:
             return trainer.prepare(typical[: micro_batches * micro_rows * replicas])

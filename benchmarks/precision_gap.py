@@ -16,7 +16,7 @@ from cite_megatron.model.execution import Execution
 from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.processes import joined_processes
 from cite_megatron.run.config import TrainSettings
-from cite_megatron.train.gap import gap_of, products
+from cite_megatron.train.trainer import gap_of, products
 
 
 def main() -> None:

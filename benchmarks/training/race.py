@@ -22,7 +22,7 @@ from cite_megatron.train.selfcheck import Selection
 from cite_megatron.train.trainer import start_trainer
 from training.kernel_kinds import time_by_kind
 from training.peers import stock_megatron, transformers_loop
-from training.workload import Contender, Workload
+from training.workload import Contender, Workload, randomize
 
 Start = Callable[[], AbstractContextManager[Contender]]
 
@@ -86,7 +86,7 @@ def _planned(work: Workload, settings: TrainSettings) -> Execution:
 def _ours(work: Workload, settings: TrainSettings) -> Iterator[Contender]:
     execution = Selection.of(work.job(settings), work.processes).fastest().execution
     with start_trainer(work.architecture, execution, settings, work.row_tokens, steps=1000) as trainer:
-        trainer.randomize()
+        randomize(trainer)
         setup = describe(execution, work.hardware, work.processes.count)
         yield Contender(setup, trainer.prepare, lambda batch: trainer.step(batch).loss)
 

@@ -83,3 +83,12 @@ class Contender:
 
 def architecture_of(model: str, **changes: Any) -> Architecture:
     return read_architecture(MODELS[model] | changes, model)
+
+
+def randomize(trainer: Any) -> None:
+    """Random weights, for measuring speed. They depend on the layout."""
+    from cite_megatron.train.bench import fill_randomly
+
+    for block, view in trainer.weights():
+        fill_randomly(block, view)
+    trainer.optimizer.publish()

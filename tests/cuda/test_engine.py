@@ -13,7 +13,7 @@ from cite_megatron.errors import StoppedError
 from cite_megatron.export.stage import export_model
 from cite_megatron.run.record import read_steps
 from cite_megatron.train import loop, selfcheck
-from tests.cuda.test_train import SMALL, TWO_LAYERS, train_on_two_gpus
+from tests.cuda.runs import SMALL, TWO_LAYERS, train_on_two_gpus
 from tests.cuda.watch import WatchedRun, try_here
 
 assert importlib.util.find_spec("transformer_engine"), "start this with tools/test_cuda.sh -k engine"

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,13 +14,11 @@ from cite_megatron.hardware import Hardware
 from cite_megatron.run.record import read_steps
 from cite_megatron.settings import to_dict
 from cite_megatron.train import loop, selfcheck
+from tests.cuda.runs import SMALL, TWO_LAYERS, train_on_two_gpus, watch_two_gpus
 from tests.cuda.watch import WatchedRun, try_here
 
 MODELS = pytest.mark.parametrize("name", ["llama-3.2-3b", "phi-3.5-mini"])
 PRECISIONS = pytest.mark.parametrize("precision", ["bf16", "fp8"])
-TWO_LAYERS = {"num_hidden_layers": 2}
-# A checkpoint takes 12 bytes a parameter, so the runs that save have few ids and a narrow MLP.
-SMALL = TWO_LAYERS | {"vocab_size": 2000, "intermediate_size": 1024}
 
 
 def assert_on_the_tuned_path(run):
@@ -119,25 +115,3 @@ def test_every_gather_of_weights_but_the_first_has_gemms_beside_it(model, config
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(to_dict(config)))
     gathers = int(watch_two_gpus("--steps=2", tmp_path / "run.yaml"))
     assert gathers >= 4
-
-
-def train_on_two_gpus(model, configure, tmp_path, layouts):
-    for name, layout in layouts.items():
-        config = configure(model("llama-3.2-3b", **SMALL), name, micro_rows=1, steps=3, **layout)
-        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(to_dict(config)))
-    watch_two_gpus(*tmp_path.glob("*.yaml"))
-    assert [len(read_steps(tmp_path / "runs" / name)) for name in layouts] == [3] * len(layouts)
-
-
-def watch_two_gpus(*arguments):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    result = subprocess.run(
-        [*torchrun, "--nproc-per-node=2", "-m", "tests.cuda.watch", *arguments],
-        env=os.environ | {"STANDIN_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo"},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stderr == ""
-    return result.stdout

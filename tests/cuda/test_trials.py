@@ -12,7 +12,7 @@ from standin.events import library
 from cite_megatron.errors import UnsupportedError
 from cite_megatron.hardware import Hardware
 from cite_megatron.train import loop, selfcheck, trials
-from tests.cuda.test_train import SMALL
+from tests.cuda.runs import SMALL
 from tests.cuda.watch import WatchedRun
 
 

@@ -16,11 +16,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from benchmarks.training.workload import architecture_of
 from cite_megatron.cli.app import main
 from cite_megatron.errors import UnsupportedError
-from cite_megatron.hardware import Hardware
 from cite_megatron.model import execution
 from cite_megatron.model.batch import Row
 from cite_megatron.plan.candidates import candidates, name_of
-from cite_megatron.plan.job import Job
 from cite_megatron.processes import joined_processes
 from cite_megatron.run.config import TrainSettings
 from cite_megatron.run.record import read_steps
@@ -29,15 +27,7 @@ from cite_megatron.train.doctor import missing_parts
 from cite_megatron.train.entry import set_cuda_connections
 from tests.train import work
 from tests.train.conftest import random_samples
-
-H100 = Hardware(torch.device("cuda"), "NVIDIA H100 80GB HBM3", 79 << 30, (9, 0), has_triton=True)
-WITH_ENGINE = replace(H100, has_transformer_engine=True)
-A100 = replace(WITH_ENGINE, name="A100", capability=(8, 0))
-LLAMA = architecture_of("llama-3.2-3b")
-
-
-def choose(hardware, architecture=LLAMA, processes=1, **settings):
-    return Job(TrainSettings(**settings), architecture, hardware, processes, 4096).execution
+from tests.train.machines import A100, H100, LLAMA, WITH_ENGINE, choose
 
 
 def names(hardware, architecture=LLAMA, **settings):

@@ -15,7 +15,7 @@ from cite_megatron.run.config import TrainSettings
 from cite_megatron.settings import load_config
 from tests.train import work
 from tests.train.conftest import edit_config
-from tests.train.test_backends import H100, LLAMA, choose
+from tests.train.machines import H100, LLAMA, choose
 from tests.train.tiny import write_tiny_model
 
 

@@ -89,7 +89,7 @@ def _pass_objects_through_the_store(c10d: Any) -> None:
 
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
-    "cite_megatron.train.gap": _pass_self_check,
+    "cite_megatron.train.trainer": _pass_self_check,
     "torch.distributed.distributed_c10d": _pass_objects_through_the_store,
 }
 

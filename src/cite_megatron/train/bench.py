@@ -5,6 +5,7 @@ of the planned size, whose gradients must add up to those of plain torch in fp32
 """
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,8 +18,8 @@ from cite_megatron.model.batch import MicroBatch, Row, pack
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.gpt import PackedGPT, gather_gradient
 from cite_megatron.pretrained.architecture import Architecture
-from cite_megatron.train.gap import gap_of, loss_error, products
-from cite_megatron.train.trainer import fill_randomly
+from cite_megatron.pretrained.mapping import Block
+from cite_megatron.train.trainer import gap_of, loss_error, products
 
 # Relative errors of the loss and of each tensor's gradient. BF16 keeps 8 bits of a number, FP8 3 or 4.
 LOSS_LIMITS = {"fp32": 1e-5, "bf16": 2e-3, "fp8": 1e-2}
@@ -78,7 +79,7 @@ class Bench:
                 gather_gradient(parameter, torch.zeros_like(parameter, dtype=torch.float32))
             for block in blocks:
                 weights = torch.empty(block.shape, dtype=torch.bfloat16, device=execution.device)
-                fill_randomly(block, weights, seed=0)
+                fill_randomly(block, weights)
                 parameter.detach().view(-1)[block.start : block.end] = weights.view(-1)
         return model
 
@@ -143,6 +144,14 @@ def _shortened(architecture: Architecture, execution: Execution) -> tuple[Archit
     )
     alone = replace(execution, tensor_parallel=1, pipeline_parallel=1, sequence_parallel=False)
     return short, replace(alone, recompute_layers=recomputed, recast_layers=recast)
+
+
+def fill_randomly(block: Block, weights: torch.Tensor) -> None:
+    """About as at the start of pre-training. The numbers depend on the block's place and nothing else."""
+    generator = torch.Generator(weights.device)
+    generator.manual_seed(zlib.crc32(repr((0, block.tensor, block.offset)).encode()))
+    mean, deviation = (1.0, 0.2) if "norm" in block.tensor else (0.0, 0.02)
+    weights.normal_(mean, deviation, generator=generator)
 
 
 def _train_on(model: PackedGPT, batch: MicroBatch) -> torch.Tensor:

@@ -19,8 +19,7 @@ from cite_megatron.plan.resolve import Plan
 from cite_megatron.processes import Processes, warn_of_idle_gpus
 from cite_megatron.progress import log
 from cite_megatron.run.config import TrainSettings
-from cite_megatron.train.gap import loss_error
-from cite_megatron.train.trainer import Trainer, start_trainer
+from cite_megatron.train.trainer import Trainer, loss_error, start_trainer
 from cite_megatron.train.trials import Trial, described, try_candidate
 
 _LEAD = 0.99  # a later candidate must win by more than the timing's noise

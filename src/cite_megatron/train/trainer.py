@@ -2,7 +2,6 @@
 
 import gc
 import math
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ from cite_megatron.pretrained.architecture import Architecture
 from cite_megatron.pretrained.files import StoredTensor, copy_blocks
 from cite_megatron.pretrained.mapping import Block, adapter_shapes, tensor_shapes
 from cite_megatron.run.config import TrainSettings
-from cite_megatron.train.gap import Gap, gap_of, products
 from cite_megatron.train.megatron import Replicated, megatron_started, run_schedule, tensors_pass_for_cuda
 from cite_megatron.train.optimizer import Optimizer
 
@@ -44,6 +42,14 @@ class StepResult:
     stop: bool  # some rank asked to stop
 
 
+@dataclass(frozen=True)
+class Gap:
+    """Both figures are relative to the length of the reference."""
+
+    error: float  # the length of the difference
+    length: float  # along the reference; rounding leaves this near 1, and a wrong scale does not
+
+
 @contextmanager
 def start_trainer(
     architecture: Architecture, execution: Execution, settings: TrainSettings, row_tokens: int, steps: int
@@ -62,14 +68,6 @@ def trained_shapes(architecture: Architecture, execution: Execution) -> dict[str
     if adapters := execution.adapters:
         return adapter_shapes(architecture, adapters.rank, adapters.targets)
     return tensor_shapes(architecture)
-
-
-def fill_randomly(block: Block, weights: torch.Tensor, seed: int) -> None:
-    """About as at the start of pre-training. The numbers depend on the block's place and nothing else."""
-    generator = torch.Generator(weights.device)
-    generator.manual_seed(zlib.crc32(repr((seed, block.tensor, block.offset)).encode()))
-    mean, deviation = (1.0, 0.2) if "norm" in block.tensor else (0.0, 0.02)
-    weights.normal_(mean, deviation, generator=generator)
 
 
 class Trainer:
@@ -117,12 +115,6 @@ class Trainer:
             for block in blocks
         ]
         copy_blocks(tensors, frozen)
-
-    def randomize(self, seed: int = 0) -> None:
-        """Random weights, for measuring speed. They depend on the layout."""
-        for block, view in self.weights():
-            fill_randomly(block, view, seed)
-        self.optimizer.publish()
 
     def weights(self) -> Iterator[tuple[Block, torch.Tensor]]:
         """This rank's fp32 master weights, as views, with their places in the Hugging Face tensors."""
@@ -234,3 +226,19 @@ class Trainer:
         options = {"seq_length": self._batch_tokens, "forward_only": not training}
         outputs = run_schedule(model, self._groups, forward, micro_batches, **options)
         return outputs if self._reports_loss else []
+
+
+def products(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """What `gap_of` needs. Those of a vector's parts add up to those of the whole."""
+    terms = (actual - expected).square_().sum(), (actual * expected).sum(), expected.square().sum()
+    return torch.stack(terms).double()
+
+
+def gap_of(summed_products: torch.Tensor) -> Gap:
+    difference, along, reference = summed_products
+    return Gap((difference / reference).sqrt().item(), (along / reference).item())
+
+
+def loss_error(actual: float, expected: float) -> float:
+    """Relative, except for a loss of under one nat, which is too small to divide by."""
+    return abs(actual - expected) / max(expected, 1)

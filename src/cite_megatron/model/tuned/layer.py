@@ -16,8 +16,7 @@ from cite_megatron.model.gemm import already_added
 from cite_megatron.model.layers import RMSNorm
 from cite_megatron.model.linear import take_kept
 from cite_megatron.model.tuned.heads import split_heads, split_heads_gradient
-from cite_megatron.model.tuned.norm import rms_norm, rms_norm_gradient
-from cite_megatron.model.tuned.swiglu import swiglu, swiglu_gradient
+from cite_megatron.model.tuned.rows import rms_norm, rms_norm_gradient, swiglu, swiglu_gradient
 from cite_megatron.model.tuned.vocabulary import add_rows
 
 

@@ -1,0 +1,36 @@
+"""Sizes of models, and runs on two GPUs, that the stand-in's tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from cite_megatron.settings import to_dict
+
+TWO_LAYERS = {"num_hidden_layers": 2}
+# A checkpoint takes 12 bytes a parameter, so the runs that save have few ids and a narrow MLP.
+SMALL = TWO_LAYERS | {"vocab_size": 2000, "intermediate_size": 1024}
+
+
+def train_on_two_gpus(model, configure, tmp_path, layouts):
+    for name, layout in layouts.items():
+        config = configure(model("llama-3.2-3b", **SMALL), name, micro_rows=1, steps=3, **layout)
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(to_dict(config)))
+    watch_two_gpus(*tmp_path.glob("*.yaml"))
+    assert [len(read_steps(tmp_path / "runs" / name)) for name in layouts] == [3] * len(layouts)
+
+
+def watch_two_gpus(*arguments):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    result = subprocess.run(
+        [*torchrun, "--nproc-per-node=2", "-m", "tests.cuda.watch", *arguments],
+        env=os.environ | {"STANDIN_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stderr == ""
+    return result.stdout
