@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from cite_megatron.run.record import read_steps
 from cite_megatron.settings import to_dict
 
 TWO_LAYERS = {"num_hidden_layers": 2}

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from cite_megatron.train import loop
-from tests.cuda.test_train import SMALL
+from tests.cuda.runs import SMALL
 from tests.cuda.watch import WatchedRun
 
 

@@ -1,4 +1,4 @@
-"""RMSNorm and its gradient. Each takes the FP8 peak of its result on the way, when that is wanted."""
+"""RMSNorm, SwiGLU and their gradients. Each takes the FP8 peak of its result on the way, if wanted."""
 
 from typing import Any
 
