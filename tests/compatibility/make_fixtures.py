@@ -36,7 +36,7 @@ SHAPE |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}  # w
 def make_fixtures(folder):
     folder.mkdir(parents=True)
     with contextlib.chdir(folder), _base_by_relative_path():
-        write_synthetic_pubmed("papers", 60, words=10)
+        write_synthetic_pubmed("papers", 150, words=10)
         write_tiny_model("base", **SHAPE)
         Path("study.yaml").write_text(yaml.safe_dump(SETTINGS, sort_keys=False))
         cm.run_study(cm.load_config(cm.StudyConfig, Path("study.yaml")))

@@ -24,15 +24,14 @@ def study(request, tmp_path, monkeypatch):
     return tmp_path / "stored" / "study"
 
 
-def test_every_earlier_format_version_has_a_fixture():
+def test_every_format_version_has_a_fixture():
     manifests = [json.loads(file.read_bytes()) for file in STORED.rglob("manifest.json")]
     # A download holds PubMed's own files, and a cache is made again when it does not fit.
     kept = {
         kind: newest for kind, newest in FORMAT_VERSIONS.items() if not kind.endswith(("download", "cache"))
     }
-    # The newest is what the other tests write and read.
-    expected = {(kind, version) for kind, newest in kept.items() for version in range(1, max(newest, 2))}
-    assert {(each["kind"], each["format_version"]) for each in manifests} >= expected
+    expected = {(kind, version) for kind, newest in kept.items() for version in range(1, newest + 1)}
+    assert {(each["kind"], each["format_version"]) for each in manifests} == expected
 
 
 def test_the_corpus_holds_its_papers_and_takes_new_ones(study, tmp_path):
@@ -50,8 +49,8 @@ def test_the_corpus_holds_its_papers_and_takes_new_ones(study, tmp_path):
     assert {(id, ids[other]) for id, others in zip(ids, cited, strict=True) for other in others} == edges
 
     file.unlink()
-    update = write_synthetic_pubmed(tmp_path / "update", 70, papers_per_file=60)[1]
-    assert cm.ingest(update, study / "corpus")["papers"] == 70
+    update = write_synthetic_pubmed(tmp_path / "update", len(ids) + 10, papers_per_file=len(ids))[1]
+    assert cm.ingest(update, study / "corpus")["papers"] == len(ids) + 10
 
 
 def test_the_dataset_still_agrees_with_its_corpus(study):

@@ -1,0 +1,45 @@
+seed: 0
+steps: 2
+epochs: 1.0
+batch_rows: 1
+blend: []
+label_weight: 1.0
+lora:
+  rank: 0
+  alpha: null
+  targets: []
+lr: 2.0e-05
+min_lr_share: 0.1
+schedule: cosine
+warmup_share: 0.03
+wsd_decay_share: 0.1
+weight_decay: 0.1
+adam_beta1: 0.9
+adam_beta2: 0.95
+adam_eps: 1.0e-08
+clip_norm: 1.0
+precision: auto
+fp8_recipe: tensorwise
+fp8_output_layer: false
+backend: auto
+attention: auto
+compile: null
+tensor_parallel: 1
+pipeline_parallel: 1
+sequence_parallel: false
+distributed_optimizer: true
+micro_rows: null
+recompute_layers: null
+save_every: 100
+keep_checkpoints: 2
+save_in_background: true
+checkpoint_moments: fp32
+overwrite_checkpoint: false
+heldout_every: 100
+heldout_rows: null
+label_trials: null
+log_to: []
+model: base
+data: study/datasets/paper-57aa9f528f
+output: unfinished
+arm: aware
