@@ -5,10 +5,14 @@ of the pages in RUN are carried out too, at a small size.
 """
 
 import contextlib
+import functools
+import hashlib
 import json
 import re
 import shlex
 import shutil
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -18,6 +22,8 @@ import yaml
 import cite_megatron as cm
 from cite_megatron import settings
 from cite_megatron.cli.app import app
+from cite_megatron.corpus.download import NLM
+from cite_megatron.folders.results import FORMAT_VERSIONS
 from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.evaluate.lm_eval_command import write_definitions
 from tests.evaluate.made_tasks import write_task_data
@@ -55,11 +61,27 @@ def folder(tmp_path_factory):
     for model in MODELS:
         write_tiny_model(folder / model)
     write_synthetic_pubmed(folder / "data/pubmed", 500, words=20)
+    write_task_data(folder / "data/tasks", 5)
     for name, target in {"corpus": "runs/corpus", "data/pairs": "../runs/dataset"}.items():
         (folder / name).symlink_to(target)
     with contextlib.chdir(folder):
         exec(next(block for page, block in blocks("python") if page == "api.md"), {})
     return folder
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """The address of a server on this machine, which takes the place of NLM's."""
+    (tmp_path / "baseline").mkdir()
+    for name in ("baseline/pubmed26n0001.xml.gz", "baseline/pubmed26n0002.xml.gz"):
+        (tmp_path / name).write_bytes(b"papers")
+        (tmp_path / f"{name}.md5").write_text(hashlib.md5(b"papers").hexdigest())
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 def test_the_api_pages_program_scores_a_model(folder):
@@ -71,13 +93,23 @@ def test_the_api_pages_program_scores_a_model(folder):
 @pytest.mark.parametrize(
     ("page", "program"), blocks("python")[1:], ids=[page for page, _ in blocks("python")[1:]]
 )
-def test_a_program_runs(page, program, folder):
+def test_a_program_runs(page, program, folder, mirror):
     if "SLURMCluster" in program:
         pytest.skip("it would submit jobs")
-    if "duckdb" in program:
-        pytest.importorskip("duckdb")
+    assert program.count("download(") == program.count(f'mirror="{NLM}"'), "it would reach the real server"
     with contextlib.chdir(folder):
-        exec(program, {})
+        exec(program.replace(NLM, mirror), {})
+
+
+def test_the_api_pages_programs_use_every_public_name():
+    programs = "".join(block for page, block in blocks("python") if page == "api.md")
+    assert set(re.findall(r"\bcm\.(\w+)", programs)) == set(cm.__all__)
+
+
+def test_the_table_of_formats_has_todays_versions():
+    rows = re.findall(r"^\| (`.*?) \| (\d+) \|", (DOCS / "formats.md").read_text(), re.MULTILINE)
+    listed = {kind: int(version) for kinds, version in rows for kind in re.findall(r"`(.*?)`", kinds)}
+    assert listed == FORMAT_VERSIONS
 
 
 def test_every_command_has_real_flags_and_valid_settings(folder, monkeypatch):
@@ -116,7 +148,7 @@ def test_the_commands_of_these_pages_run(folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("CITE_MEGATRON_CACHE", str(folder / "cache"))
     Path("tasks").mkdir()
-    write_definitions(write_task_data(folder / "data/tasks", 5), folder / "tasks", "my_")
+    write_definitions(folder / "data/tasks", folder / "tasks", "my_")
     Path("tasks/my_medmcqa.yaml").rename("tasks/mine.yaml")
     Path("pairs.csv").write_text("first,second\n900000009,900000002\n")
     for seed in (0, 1):
