@@ -8,7 +8,8 @@ import pytest
 
 from cite_megatron.corpus import batches, files
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.merge import aliases, shards
+from cite_megatron.corpus.merge import aliases
+from cite_megatron.corpus.merge import write as merging
 from cite_megatron.corpus.show import show_paper
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.pairs.eligible import find_excluded
@@ -122,7 +123,7 @@ def spellings(number):
 def test_a_world_that_three_sources_describe(tmp_path, monkeypatch, seed):
     """Each source lists some papers and citations. All give the DOI, so the true graph is their union."""
     for module, name in (
-        (shards, "_SMALL_SHARD_PAPERS"),
+        (merging, "_SMALL_SHARD_PAPERS"),
         (aliases, "_FILE_ROWS"),
         (batches, "_BATCH_RECORDS"),
     ):

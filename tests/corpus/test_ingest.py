@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.merge import shards
+from cite_megatron.corpus.merge import write as merging
 from cite_megatron.errors import CiteMegatronError
 from tests.corpus.made_files import article, deletion, gzipped, pubmed, retracted, write
 from tests.corpus.stored import Stored, contents, pairs
@@ -195,7 +195,7 @@ def test_a_file_system_without_hard_links(files, tmp_path, monkeypatch):
     def refuse(source, target):
         raise OSError(errno.EPERM, "Operation not permitted")
 
-    monkeypatch.setattr(shards, "_SMALL_SHARD_PAPERS", 1)
+    monkeypatch.setattr(merging, "_SMALL_SHARD_PAPERS", 1)
     ingest(files, tmp_path / "linked")
     assert (tmp_path / "linked/papers/00002.parquet").stat().st_nlink == 2
     monkeypatch.setattr(os, "link", refuse)

@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 
-from cite_megatron.corpus import batches, origin, reuse
-from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.reuse import cached_corpus, current_corpus, stored_corpus
+from cite_megatron.corpus import batches, origin
+from cite_megatron.corpus.ingest import cached_corpus, current_corpus, ingest, stored_corpus
 from cite_megatron.errors import DamagedError, InputError
 from tests.compatibility.make_fixtures import STORED
 from tests.corpus.made_files import article, lines, pubmed, work, write
@@ -96,7 +95,7 @@ def test_a_new_reader_reaches_the_earlier_files(table, tmp_path, parsed, monkeyp
 def test_a_valid_corpus_is_not_made_again(table, tmp_path, monkeypatch):
     current_corpus(table, tmp_path / "corpus")
     with monkeypatch.context() as patch:
-        patch.setattr(reuse, "ingest_inputs", lambda *_, **__: pytest.fail("made again"))
+        patch.setattr("cite_megatron.corpus.ingest._ingest", lambda *_, **__: pytest.fail("made again"))
         assert current_corpus(shutil.copy(table, tmp_path / "copy.csv"), tmp_path / "corpus").papers == 2
     assert current_corpus(write(table, TABLE + "3,Third.,,\n"), tmp_path / "corpus").papers == 3
     renamed = current_corpus(table, tmp_path / "corpus", columns={"id": "doi", "ignore": "references"})

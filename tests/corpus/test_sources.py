@@ -5,7 +5,6 @@ import json
 import pyarrow as pa
 import pytest
 
-from cite_megatron.corpus import article_folders
 from cite_megatron.corpus.ingest import ingest
 from cite_megatron.corpus.show import show_paper
 from cite_megatron.dataset.sources import open_corpus
@@ -62,7 +61,7 @@ def test_pubmed_centrals_article_folders(tmp_path, way):
 
 
 def test_a_new_article_costs_only_its_group(tmp_path, monkeypatch, parsed):
-    monkeypatch.setattr(article_folders, "GROUP_ARTICLES", 4)
+    monkeypatch.setattr("cite_megatron.corpus.inputs.GROUP_ARTICLES", 4)
     for number in set(range(1, 31)) - {17}:
         unpacked(tmp_path / "pmc", {k: v for k, v in article_folder(number).items() if k.startswith("PMC")})
     assert 3 < ingest(tmp_path / "pmc", tmp_path / "corpus")["files"] < 15

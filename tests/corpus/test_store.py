@@ -11,7 +11,7 @@ import pytest
 from benchmarks.synthetic_bulk import write_synthetic_corpus
 from cite_megatron.corpus.batches import PAPER_SCHEMA
 from cite_megatron.corpus.ingest import ingest
-from cite_megatron.corpus.merge import shards
+from cite_megatron.corpus.merge import write as merging
 from cite_megatron.corpus.show import show_corpus, show_paper
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.errors import CiteMegatronError
@@ -29,7 +29,7 @@ def small(tmp_path_factory):
     write(folder / "in/1.xml", pubmed(*first, article(4, date="")))
     write(folder / "in/2.xml", full_text(5, f"<p>See [{xref(1)}].</p>", [1]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shards, "_SMALL_SHARD_PAPERS", 1)
+        patch.setattr(merging, "_SMALL_SHARD_PAPERS", 1)
         ingest(folder / "in", folder / "corpus")
     return folder / "corpus"
 
@@ -69,7 +69,7 @@ def test_show_a_paper(small):
 
 
 def test_find_and_take_agree_with_pandas(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_SMALL_SHARD_PAPERS", 1)
+    monkeypatch.setattr(merging, "_SMALL_SHARD_PAPERS", 1)
     files = write_synthetic_pubmed(tmp_path / "in", 900, papers_per_file=600)
     ingest(files, tmp_path / "corpus")
     corpus, frame = Corpus.open(tmp_path / "corpus"), pandas.read_parquet(tmp_path / "corpus/papers")
@@ -135,7 +135,7 @@ def test_a_damaged_file_is_an_error_and_never_a_wrong_value(small, tmp_path):
 
 
 def test_ingest_repairs_any_damaged_or_missing_file(small, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_SMALL_SHARD_PAPERS", 1)
+    monkeypatch.setattr(merging, "_SMALL_SHARD_PAPERS", 1)
     folder, sound = shutil.copytree(small, tmp_path / "corpus"), contents(small)
     for name in sound.keys() - {"manifest.json"}:
         for damage in (lambda file: file.write_bytes(b"[1]"), lambda file: file.unlink()):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from cite_megatron.corpus import files
 from cite_megatron.corpus.batches import PAPER_SCHEMA
+from cite_megatron.corpus.files import INDEXED, copy_indexed
 from cite_megatron.corpus.store import Shard
-from cite_megatron.corpus.text_index import INDEXED, copy_indexed
 from cite_megatron.errors import CiteMegatronError
 
 

@@ -1,4 +1,4 @@
-"""Reads input files into a corpus, or adds them to one.
+"""Reads input files into a corpus or adds them to one, unless a stored corpus holds them already.
 
 Each file is read once, by any worker, into a part (merge/parts.py). The parts are then merged in file order,
 so the corpus does not depend on which worker finished first, nor on how many runs it took.
@@ -7,7 +7,7 @@ so the corpus does not depend on which worker finished first, nor on how many ru
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,10 @@ from cite_megatron.corpus.origin import (
     with_stamps,
 )
 from cite_megatron.corpus.readers.formats import read_file
-from cite_megatron.corpus.store import checked_manifest
-from cite_megatron.errors import InputError, SettingsError
+from cite_megatron.corpus.store import Corpus, checked_manifest
+from cite_megatron.errors import DamagedError, InputError, SettingsError
+from cite_megatron.folders.cache import cached
+from cite_megatron.folders.digests import fingerprint
 from cite_megatron.folders.ownership import scratch
 from cite_megatron.folders.results import MANIFEST, locked, own_files, publish
 from cite_megatron.progress import counted, log, printable
@@ -62,10 +64,53 @@ def ingest(
     """
     folder = Path(output).expanduser().absolute()
     given = given_inputs(inputs, citations, folder, columns, skip_bad, keep_retracted, id_prefix)
-    return ingest_inputs(given, folder, checked("replace", replace, bool), workers, scheduler)
+    return _ingest(given, folder, checked("replace", replace, bool), workers, scheduler)
 
 
-def ingest_inputs(
+def stored_corpus(
+    inputs: Paths,
+    output: str | Path,
+    *,
+    citations: Paths = (),
+    columns: Mapping[str, str] | None = None,
+    skip_bad: bool = False,
+    workers: int | None = None,
+) -> Corpus | None:
+    """The corpus at `output`, if it is sound and holds exactly these files, whichever release read them."""
+    folder = Path(output).expanduser().absolute()
+    given = given_inputs(inputs, citations, folder, columns, skip_bad)
+    return _corpus_of(given, folder, workers, any_reader=True)
+
+
+def current_corpus(
+    inputs: Paths,
+    output: str | Path,
+    *,
+    citations: Paths = (),
+    columns: Mapping[str, str] | None = None,
+    skip_bad: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Corpus:
+    """The corpus at `output`, which is made again unless it is sound and is today's reading of the files."""
+    folder = Path(output).expanduser().absolute()
+    given = given_inputs(inputs, citations, folder, columns, skip_bad)
+    if corpus := _corpus_of(given, folder, workers):
+        return corpus
+    _make(given, folder, workers, scheduler)
+    return Corpus.open(folder)
+
+
+def cached_corpus(
+    inputs: Sequence[str | Path], cache: Path, workers: int | None = None, scheduler: str | None = None
+) -> Corpus:
+    """Changed files get another folder, so a build never has its corpus replaced under it."""
+    given = given_inputs(inputs, (), cache)
+    key = fingerprint([[each.label, each.file.stamp(), each.provenance().key] for each in given if each.file])
+    return Corpus.open(cached("corpora", key, lambda folder: _make(given, folder, workers, scheduler), cache))
+
+
+def _ingest(
     given: Sequence[Input], folder: Path, replace: bool, workers: int | None, scheduler: str | None
 ) -> dict[str, Any]:
     threads = worker_count(workers)
@@ -186,3 +231,33 @@ def _part_of(source: Input, corpus: Path) -> Part:
         return part
     batches = read_file(source.file, source.options)
     return write_part(folder, batches, source.keep_retracted, corpus / _READING, printable(source.place))
+
+
+def _make(given: Sequence[Input], folder: Path, workers: int | None, scheduler: str | None) -> None:
+    log.info("reading the input files into a corpus at %s", folder)
+    _ingest(given, folder, True, workers, scheduler)
+
+
+def _corpus_of(
+    given: Sequence[Input], folder: Path, workers: int | None, any_reader: bool = False
+) -> Corpus | None:
+    if not (folder / MANIFEST).exists():
+        return None
+    try:
+        corpus = Corpus.open(folder)
+        stored = stored_inputs(folder, corpus.manifest)
+        with ThreadPoolExecutor(worker_count(workers)) as threads:
+            ordered = in_pubmed_order(with_stamps(given, stored), lambda each: each.name)
+            wanted = distinct(threads.map(Input.as_it_is_now, ordered))
+        if [(each.content, each.provenance().settings) for each in wanted] != [
+            (each.content, each.provenance().settings) for each in stored
+        ]:
+            return None
+        corpus.verify(everything=True)
+    except DamagedError as error:
+        log.warning("the stored corpus is damaged, so it is made again (%s)", error)
+        return None
+    has_bad = any(corpus.manifest[what]["dropped"].get("bad") for what in ("records", "references"))
+    if has_bad and not given[0].options.skip_bad:
+        return None
+    return corpus if any_reader or all(each.is_current for each in stored) else None

@@ -15,9 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 from cite_megatron._native.graph import ABSENT, IdIndex
 from cite_megatron.corpus import files
 from cite_megatron.corpus.batches import PAPER_SCHEMA
-from cite_megatron.corpus.files import KEYS, OFFSETS, TARGETS
+from cite_megatron.corpus.files import KEYS, OFFSETS, TARGETS, copy_indexed
 from cite_megatron.corpus.ids import clean_ids, id_keys, is_of_kind
-from cite_megatron.corpus.text_index import copy_indexed
 from cite_megatron.folders.digests import checksum
 from cite_megatron.folders.results import read_sealed
 

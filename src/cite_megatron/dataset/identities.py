@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cite_megatron._native import graph
-from cite_megatron.corpus import text_index
+from cite_megatron.corpus.files import abstract_keys
 from cite_megatron.corpus.ids import ID_KINDS, Keys, id_keys, is_hashed, kinds_of
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.columns import as_strings, buffers
@@ -110,7 +110,7 @@ def _text_keys(corpus: Corpus, ascending: np.ndarray, threads: int) -> tuple[Key
     )
     abstracts = np.concatenate(
         [
-            text_index.abstract_keys(shard.path, shard.papers, nodes - shard.first_node)
+            abstract_keys(shard.path, shard.papers, nodes - shard.first_node)
             for shard, nodes in zip(corpus.shards, by_shard, strict=True)
         ]
     )

@@ -86,6 +86,6 @@ def open_corpus(inputs: Inputs, cache: Path, workers: int | None, scheduler: str
         corpus = Corpus.open(paths[0])
         corpus.verify()
         return corpus
-    from cite_megatron.corpus.reuse import cached_corpus  # a corpus needs none of the readers
+    from cite_megatron.corpus.ingest import cached_corpus  # a corpus needs none of the readers
 
     return cached_corpus(paths, cache, workers, scheduler)

@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cite_megatron.corpus.ingest import current_corpus, stored_corpus
 from cite_megatron.corpus.inputs import is_result
-from cite_megatron.corpus.reuse import current_corpus, stored_corpus
 from cite_megatron.corpus.store import Corpus
 from cite_megatron.dataset.build import build_dataset
 from cite_megatron.dataset.config import BuildConfig, build_provenance

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cite_megatron.corpus.ingest import stored_corpus
 from cite_megatron.corpus.inputs import find_inputs, is_result
-from cite_megatron.corpus.reuse import stored_corpus
 from cite_megatron.dataset.arms import ARMS, AWARE, Group
 from cite_megatron.dataset.build import build_dataset, check_build
 from cite_megatron.errors import InputError, UnsupportedError

@@ -7,7 +7,7 @@
 4. A retraction from any source holds for every record of the paper.
 5. The numbers that a table gives its own papers are not PMIDs.
 
-numbers.py has the last. Only the first depends on the order of the files.
+plan.py has the last. Only the first depends on the order of the files.
 """
 
 import enum

@@ -40,11 +40,11 @@ class _OverLimit(Exception):
     pass
 
 
-def recognises(head: bytes) -> bool:
+def is_jats(head: bytes) -> bool:
     return root_tag(head).rpartition(":")[2] in _ROOTS
 
 
-def read(stream: Stream, reading: Reading) -> Iterator[Batch]:
+def read_jats(stream: Stream, reading: Reading) -> Iterator[Batch]:
     reading.expect_papers(stream.name)
     is_set = root_tag(stream.start).rpartition(":")[2] != "article"
     limits = f"{MAX_RECORD_BYTES >> 20} MiB, {MAX_TAGS:,} tags or {MAX_PASSAGES:,} citations"

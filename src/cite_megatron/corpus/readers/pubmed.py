@@ -30,11 +30,11 @@ _NO_RECORD = re.compile(rb"(?:\xef\xbb\xbf|\s|<[?!][^<>]*+>|</?Pubmed(?:Book)?Ar
 _TOO_LARGE = f"the next record is over {MAX_RECORD_BYTES >> 20} MiB; remove it"
 
 
-def recognises(head: bytes) -> bool:
+def is_pubmed(head: bytes) -> bool:
     return root_tag(head) in _ROOTS
 
 
-def read(stream: Stream, reading: Reading) -> Iterator[Batch]:
+def read_pubmed(stream: Stream, reading: Reading) -> Iterator[Batch]:
     reading.expect_papers(stream.name)
 
     def fault(offset: int, cause: str) -> InputError:

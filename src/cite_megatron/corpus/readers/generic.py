@@ -1,11 +1,19 @@
-"""Reads any table of papers. The sources that are such tables with more in them build on this."""
+"""Reads any table of papers, of edges, or of ids with lists of references.
 
+The sources that are such tables with more in them build on this.
+"""
+
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from cite_megatron.corpus.batches import ONLY_ADDS, Reference, Source
-from cite_megatron.corpus.ids import KIND_NAMES
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cite_megatron.corpus.batches import ONLY_ADDS, Batch, Reference, Source, edge_batch
+from cite_megatron.corpus.ids import ID_KINDS, KIND_NAMES, spelled_as
 from cite_megatron.corpus.readers import cells
+from cite_megatron.corpus.readers.cells import id_text
 from cite_megatron.corpus.readers.reading import Columns, Layout, Reading, Row
 from cite_megatron.corpus.readers.references import is_numeral
 from cite_megatron.progress import printable
@@ -52,8 +60,16 @@ _NAMES = {
 _SELECTABLE = ({"title"}, {"year"}, {"mesh"}, {"languages"}, {"retracted"}, {"ids", "external", "doi"})
 _PMID = re.compile(r"pmid|\S*pubmed", re.IGNORECASE)  # a label or an address
 
+_ENDS = ("citing", "cited")
+_THING = "(paper|work|article|publication|document|node|corpus|patent|opinion|case)?"
+_SUFFIXES = ("", "id", "pmid", "doi", "pmcid", "number")
+_PLAIN = {"citing": "citing", "cited": "(cited|referenced|reference|ref)"}
+_VAGUE = {"citing": "(source|src|from)", "cited": "(target|dst|to)"}
+_ID = re.compile(r"[a-z]+:\S+")
+_ID_OF_AN_INDEX = re.compile(r"\w+ => (\S+?);?(?:\s|$)")  # the first API: "coci => 10.1000/a; poci => 123"
 
-def layout(columns: Columns) -> Layout | None:
+
+def papers_layout(columns: Columns) -> Layout | None:
     fields = paper_fields(columns)
     if "id" in fields and "abstract" in fields and not columns.edges_only:
         return Layout(fields, add_paper)
@@ -108,6 +124,36 @@ def add_links(reading: Reading, row: Row) -> None:
     reading.builder.add_edges(citing, [id] * len(citing))
 
 
+def listed_ids(cell: str) -> tuple[str, ...]:
+    """The ids of a cell such as OpenCitations' "omid:br/0612 pmid:123", the most widely known first."""
+    if not all(map(_ID.fullmatch, ids := cell.split())):
+        return tuple(_ID_OF_AN_INDEX.findall(cell))
+    return tuple(sorted(ids, key=lambda id: (not id.startswith("pmid:"), not id.startswith("doi:"), id)))
+
+
+def edges_layout(columns: Columns) -> Layout | None:
+    ends = columns.find(_names(_PLAIN, _VAGUE))
+    # As in "pmid, cited_pmid". Vaguer names, such as "source", must come as a pair.
+    plain = columns.find(_names(_PLAIN))
+    if len(plain) == 1 and len(ends) == 1 and (own := columns.find({"id": ID_NAMES}).get("id")):
+        ends = dict.fromkeys(_ENDS, own) | plain
+    if len(set(ends.values())) < 2:
+        return _lists_layout(columns)
+    dois = columns.find({end: [f"{_PLAIN[end]}{_THING}doi"] for end in _ENDS})
+    others = {f"{end}_doi": column for end, column in dois.items() if column != ends[end]}
+    return named_layout(ends["citing"], ends["cited"], others)
+
+
+def named_layout(citing: str, cited: str, dois: dict[str, str] | None = None) -> Layout:
+    kinds = [_kind(citing), _kind(cited)]
+    return Layout(
+        {"citing": citing, "cited": cited, **(dois or {})},
+        functools.partial(_add_edge, kinds),
+        holds="references",
+        bulk=None if dois else functools.partial(_edges, kinds),
+    )
+
+
 def _listed(reading: Reading, row: Row, field: str) -> list[Reference]:
     if field not in row:
         return []
@@ -130,3 +176,46 @@ def _ids(reading: Reading, row: Row) -> tuple[str, Mapping[str, str]]:
     if not id.isalnum():
         reading.id_lists.note(id)
     return id if _is_pmid(id, row) else reading.own_id(id), ids
+
+
+def _names(*starts: dict[str, str]) -> dict[str, list[str]]:
+    return {end: [start[end] + _THING + suffix for start in starts for suffix in _SUFFIXES] for end in _ENDS}
+
+
+def _lists_layout(columns: Columns) -> Layout | None:
+    fields = paper_fields(columns)
+    if "references" in fields and "abstract" not in fields:
+        fields |= columns.find({"cited_by": ["citedby"]})
+    if "id" in fields and ("cited_by" in fields or "references" in fields and columns.edges_only):
+        wanted = ("id", "references", "cited_by", *ID_KINDS)
+        return Layout({field: fields[field] for field in wanted if field in fields}, add_links)
+    return None
+
+
+def _kind(column: str) -> str:
+    """The kind of id that a bare number in this column is, if its name says."""
+    found = re.search("(corpusid|pmcid|pmid)$", column_name(column))
+    return found[1].replace("corpusid", "s2_corpus") if found else ""
+
+
+def _add_edge(kinds: list[str], reading: Reading, row: Row) -> None:
+    citing, cited = (_end(reading, row, end, kind) for end, kind in zip(_ENDS, kinds, strict=True))
+    reading.builder.add_edges([citing], [cited])
+
+
+def _end(reading: Reading, row: Row, end: str, kind: str) -> Reference:
+    id = id_text(row[end])
+    if " " in id and (several := listed_ids(id)):
+        return several
+    id = spelled_as(kind, id) if kind else reading.own_id(id)
+    return (id, doi) if (doi := id_text(row.get(f"{end}_doi"))) else id
+
+
+def _edges(kinds: list[str], ends: Sequence[pa.Array]) -> Batch:
+    citing, cited = (_spelled(kind, ids) for kind, ids in zip(kinds, ends, strict=True))
+    return edge_batch(citing, cited)
+
+
+def _spelled(kind: str, ids: pa.Array) -> pa.Array:
+    prefix = spelled_as(kind or "pmid", "0").removesuffix("0")
+    return pc.replace_substring_regex(ids, r"^(\d)", prefix + r"\1") if prefix else ids

@@ -1,24 +1,57 @@
-"""Reads S2ORC's full texts: references, citing sentences, and the abstract where one is marked.
+"""Reads Semantic Scholar: its datasets, its API, the older open corpus, and S2ORC's metadata and full texts.
 
-The datasets `s2orc` and `s2orc_v2` give one text, and spans of it as JSON within a string. The `pdf_parses`
-of 2020 give a list of paragraphs.
+The dataset `papers` has no abstracts and `abstracts` has nothing else, so both give partial records, and
+`citations` is an ordinary table of edges. `s2orc` and `s2orc_v2` give one text, and spans of it as JSON
+within a string. The `pdf_parses` of 2020 give a list of paragraphs.
 """
 
 import bisect
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from cite_megatron.corpus.batches import Reference, Source
 from cite_megatron.corpus.ids import spelled_as
 from cite_megatron.corpus.readers.cells import BadValue, NotProse, abstract, id_text, mapping, objects, text
+from cite_megatron.corpus.readers.generic import add_paper, paper_fields
 from cite_megatron.corpus.readers.passages import MAX_PASSAGE_CHARACTERS, Mark, marked_sentences
 from cite_megatron.corpus.readers.reading import Columns, Layout, Reading, Row
-from cite_megatron.corpus.readers.sources.semantic_scholar import ID_NAMES, external_ids
+
+_ID_NAMES = {"s2_corpus": ["corpusid"], "external": ["externalids"], "access": ["openaccessinfo"]}
+_EXTERNAL_KINDS = {
+    "medline": "pmid",
+    "pubmed": "pmid",
+    "pubmedcentral": "pmcid",
+    "doi": "doi",
+    "corpusid": "s2_corpus",
+}
 
 Paragraph = tuple[str, list[Mark]]
 
 
-def layout(columns: Columns) -> Layout | None:
+def semantic_scholar_layout(columns: Columns) -> Layout | None:
+    if "id" in columns.chosen:
+        return None
+    fields = paper_fields(columns)
+    if columns.has("paperid") and columns.has("outboundcitations") and columns.has("inboundcitations"):
+        return Layout(fields | columns.find({"s2_corpus": ["paperid"]}), _add_numbered)
+    if columns.has("outcitations") and columns.has("paperabstract"):
+        return Layout(fields | columns.find({"s2_paper": ["id"]}), _add_named)
+    if columns.has("id"):
+        return None
+    fields |= columns.find(_ID_NAMES)
+    is_answer = {"abstract", "s2_corpus", "external"} & fields.keys() or columns.nested and "title" in fields
+    if "paperId" in columns.written and is_answer:
+        cited_by = columns.find({"cited_by": ["citations"]}) if columns.nested else {}
+        return Layout(fields | {"id": "paperId", "s2_paper": "paperId"} | cited_by, _add_named)
+    if "s2_corpus" in fields and (
+        columns.has("externalids", "openaccessinfo", "sha") or "corpusId" in columns.written
+    ):
+        return Layout(fields | columns.find({"s2_paper": ["sha"]}), _add_numbered)
+    return None
+
+
+def s2orc_layout(columns: Columns) -> Layout | None:
     if not columns.nested:
         return None
     if {"paper_id", "body_text", "bib_entries", "_pdf_hash"} <= columns.written:
@@ -31,8 +64,42 @@ def layout(columns: Columns) -> Layout | None:
         return Layout(columns.find(fields), _add_paragraphs)
     if "corpusid" in columns.written and columns.has("content", "bibliography"):
         fields = {"body": ["content", "body"], "bibliography": ["bibliography"], "title": ["title"]}
-        return Layout(columns.find(ID_NAMES | fields), _add_annotated)
+        return Layout(columns.find(_ID_NAMES | fields), _add_annotated)
     return None
+
+
+def _external_ids(row: Row) -> dict[str, str]:
+    """The ids of a row that has the fields of _ID_NAMES, by kind."""
+    given = _lowered(_lowered(row.get("access")).get("externalids")) | _lowered(row.get("external"))
+    ids = {kind: id for name, kind in _EXTERNAL_KINDS.items() if (id := text(given.get(name)))}
+    ids |= {kind: id for kind in ("pmid", "s2_corpus") if (id := id_text(row.get(kind)))}
+    return ids | ({"pmid": re.sub(r"v\d+$", "", ids["pmid"])} if "pmid" in ids else {})  # as in 123v1
+
+
+def _lowered(value: Any) -> dict[str, Any]:
+    return {str(key).lower(): each for key, each in mapping(value).items()}
+
+
+def _add_named(reading: Reading, row: Row) -> None:
+    """A paper that is known by its hash."""
+    row = {**row, **_external_ids(row)}
+    if not isinstance(row.get("cited_by"), list):  # a count, in other people's files
+        row.pop("cited_by", None)
+    add_paper(reading, row, Source.SEMANTIC_SCHOLAR, may_be_partial=True)
+
+
+def _add_numbered(reading: Reading, row: Row) -> None:
+    """A paper that is known by its corpus id, as are the papers that it cites."""
+    row = {**row, **_external_ids(row)}
+    row["id"] = spelled_as("s2_corpus", id_text(row["s2_corpus"]))
+    if row.get("references") is not None:
+        row["references"] = [
+            spelled_as("s2_corpus", each) if isinstance(each, str) and each.isdigit() else each
+            for each in reading.id_lists.read(row["references"], numbered=True)
+        ]
+    if isinstance(row.get("abstract"), str):
+        row["abstract"] = row["abstract"].replace(" ::: ", " ")  # S2ORC's mark for a line break
+    add_paper(reading, row, Source.SEMANTIC_SCHOLAR, may_be_partial=True)
 
 
 def _add_annotated(reading: Reading, row: Row) -> None:
@@ -50,7 +117,7 @@ def _add_annotated(reading: Reading, row: Row) -> None:
             paragraphs.append((content[start:end], marks))
             done = end
     title = text(row.get("title")) or next(_parts(content, _spans(body, "title")), "")
-    _add(reading, row, [*_parts(content, _spans(body, "abstract"))], title, works, paragraphs)
+    _add_full_text(reading, row, [*_parts(content, _spans(body, "abstract"))], title, works, paragraphs)
 
 
 def _add_paragraphs(reading: Reading, row: Row) -> None:
@@ -67,10 +134,10 @@ def _add_paragraphs(reading: Reading, row: Row) -> None:
         )
         for paragraph in objects(row["body"])
     ]
-    _add(reading, row, row.get("abstract"), "", works, paragraphs)
+    _add_full_text(reading, row, row.get("abstract"), "", works, paragraphs)
 
 
-def _add(
+def _add_full_text(
     reading: Reading,
     row: Row,
     summary: Any,
@@ -78,7 +145,7 @@ def _add(
     works: list[tuple[str, Reference]],
     paragraphs: Iterable[Paragraph],
 ) -> None:
-    id, ids = spelled_as("s2_corpus", id_text(row["s2_corpus"])), external_ids(row)
+    id, ids = spelled_as("s2_corpus", id_text(row["s2_corpus"])), _external_ids(row)
     references = [work for _, work in works]
     if reading.options.edges_only:
         return reading.add_links(id, ids, references)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from cite_megatron.corpus.batches import Source
 from cite_megatron.corpus.readers.cells import mapping, objects, text, without_markup
+from cite_megatron.corpus.readers.generic import add_paper, paper_fields
 from cite_megatron.corpus.readers.reading import Columns, Layout, Reading, Row
 from cite_megatron.corpus.readers.references import ids_in_text
-from cite_megatron.corpus.readers.sources.papers import add_paper, paper_fields
 from cite_megatron.folders.digests import fingerprint
 
 # The column of each database's own ids, and its names for the fields where they are not the usual ones.
@@ -41,7 +41,7 @@ _EUROPE_PMC = {
 _EXTERNAL_KINDS = ("pmid", "pmcid", "doi", "openalex")
 
 
-def layout(columns: Columns) -> Layout | None:
+def exports_layout(columns: Columns) -> Layout | None:
     if "request" in columns.written and columns.written <= {
         "request",
         "hitCount",

@@ -1,1 +1,0 @@
-"""Parquet, JSON and delimited text only hold rows. The modules here say what the rows mean."""
