@@ -57,6 +57,14 @@ def test_the_readmes_commands_run(checkout):
     assert "Held-out pairs" in run(["bash", "-ec", own_papers], checkout)
 
 
+def test_the_paths_in_the_contributors_pages_exist():
+    text = (REPOSITORY / "docs/architecture.md").read_text() + (REPOSITORY / "CONTRIBUTING.md").read_text()
+    paths = set(re.findall(r"`([\w/]+(?:/|\.(?:py|cpp|sh)))`", text))
+    roots = (REPOSITORY, REPOSITORY / "src/cite_megatron")
+    assert {path for path in paths if not any((root / path).exists() for root in roots)} == set()
+    assert {f"{folder.name}/" for folder in roots[1].glob("[!_]*/")} <= paths
+
+
 def test_links_in_the_manual_lead_somewhere():
     for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
