@@ -1,8 +1,8 @@
 """The one validator of settings, whether they come from YAML, flags or Python keywords.
 
 A stage keeps a frozen dataclass of `Settings` beside its code. The annotations say what each field may be,
-and its `__post_init__` checks only what concerns several fields. pydantic validates strictly, so `True` is
-not 1. A mistyped key is an error, never a silently kept default.
+and its `__post_init__` checks only what concerns several fields. pydantic validates each value strictly, so
+`True` is not 1. A mistyped key is an error, never a silently kept default.
 """
 
 import dataclasses
@@ -14,20 +14,19 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NotRequired, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, TypeAdapter, ValidationError, WrapValidator
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
-
-from cite_megatron.errors import SettingsError
+from cite_megatron.errors import SettingsError, one_line
 from cite_megatron.spelling import Word, guessed, read_argument, read_document, word_of
 
 Config = TypeVar("Config")
+
+_UNIONS = (typing.Union, types.UnionType)
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def load_config(
 def from_dict(kind: type[Config], values: Mapping[str, Any], source: str | None = None) -> Config:
     """`source` says where the values stand, for an error in one of them."""
     try:
-        arguments = _validated("", values, _adapter(_fields, typing.cast(type, kind)))
+        arguments = _arguments(kind, _entries("the config", values), prefix="")
     except SettingsError as error:
         raise SettingsError(f"{source}: {error}" if source else str(error)) from None
     return kind(**arguments)
@@ -122,12 +121,27 @@ def to_dict(config: Any) -> dict[str, Any]:
 
 def checked(key: str, value: Any, hint: Any) -> Any:
     """`value` in the type that `hint` names, or an error that says what `key` may be."""
-    return _validated(key, value, _adapter(_schema, hint))
-
-
-def read_yaml(file: Path) -> dict[str, Any]:
-    """A file's settings, unchecked."""
-    return guessed(_read_file(file))
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return guessed(value)
+    if origin is Annotated:
+        meant = checked(key, value, parts[0])
+        if meant is not None and (wanted := parts[1].wanted(meant)):
+            raise _refusal(key, value, f"give {wanted}")
+        return meant
+    # Optional text is left to `_scalar`, since `text: #1` is no null.
+    if origin in _UNIONS and parts[1:] == (types.NoneType,) and parts[0] is not str:
+        return None if _is_null(value) else checked(key, value, parts[0])
+    if origin is tuple:
+        return tuple(checked(key, item, parts[0]) for item in _items(value))
+    if origin is dict:
+        return {
+            checked(f"a key of {key}", name, parts[0]): checked(f"{key}.{name}", item, parts[1])
+            for name, item in _entries(key, value).items()
+        }
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return value if isinstance(value, hint) else hint(**_arguments(hint, _entries(key, value), f"{key}."))
+    return value if type(value) is hint and hint is not float else _scalar(key, value, hint)
 
 
 def _read_file(file: Path) -> dict[str, Any]:
@@ -137,122 +151,59 @@ def _read_file(file: Path) -> dict[str, Any]:
     return values if isinstance(values, dict) else {}
 
 
-_UNIONS = (typing.Union, types.UnionType)
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-
-
-class _UnknownKey(ValueError):
-    """Its arguments are the key and the known ones."""
-
-
-def _validated(key: str, value: Any, adapter: TypeAdapter[Any]) -> Any:
-    try:
-        return adapter.validate_python(value)
-    except ValidationError as faults:
-        fault = faults.errors()[0]
-    key = ".".join(part for part in (key, *fault["loc"]) if part and isinstance(part, str))
-    if key.endswith(".[key]"):
-        key = f"a key of {key.removesuffix('.[key]').removesuffix('.' + str(fault['input']))}"
-    if fault["type"] == "missing":
-        raise SettingsError(f"{key} is required")
-    cause = fault.get("ctx", {}).get("error", fault["msg"])
-    if isinstance(cause, _UnknownKey):
-        (name, known), prefix = cause.args, key and f"{key}."
-        close = difflib.get_close_matches(str(name).lower(), known, n=1)
-        advice = f"did you mean {prefix}{close[0]}?" if close else f"the settings are {', '.join(known)}"
-        raise SettingsError(f"unknown setting {prefix}{name}; {advice}")
-    raise SettingsError(f"{key} is {_shown(fault['input'])}; {cause}")
-
-
 @functools.cache
 def _hints(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.init}
 
 
-@functools.lru_cache(maxsize=512)
-def _adapter(schema: Callable[[Any], Any], hint: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(schema(hint))
-
-
-@functools.lru_cache(maxsize=512)
-def _schema(hint: Any) -> Any:
-    """`hint` for pydantic, with the spellings that each kind of value may have."""
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
-        return Annotated[Any, BeforeValidator(lambda value: guessed(value))]
-    if origin is Annotated:
-        return Annotated[_schema(parts[0]), AfterValidator(partial(_within, parts[1]))]
-    if origin in _UNIONS and len(parts) == 2 and parts[0] is not str and parts[1] is types.NoneType:
-        return Annotated[_schema(parts[0]), WrapValidator(_unless_null)]
-    if origin is tuple:
-        return Annotated[origin[_schema(parts[0]), ...], BeforeValidator(_items)]
-    if origin is dict:
-        return Annotated[origin[_schema(parts[0]), _schema(parts[1])], BeforeValidator(_entries)]
-    if dataclasses.is_dataclass(hint):
-        return Annotated[_fields(hint), WrapValidator(partial(_section, hint))]
-    strict = TypeAdapter(hint, config=ConfigDict(strict=True, allow_inf_nan=False))
-    return Annotated[Any, BeforeValidator(partial(_scalar, _described(hint), strict))]
-
-
-def _fields(kind: Any) -> Any:
-    schemas = {name: _schema(hint) for name, hint in _hints(kind).items()}
+def _arguments(kind: Any, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    hints = _hints(kind)
+    for key in values:
+        if key not in hints:
+            close = difflib.get_close_matches(str(key).lower(), hints, n=1)
+            advice = f"did you mean {prefix}{close[0]}?" if close else f"the settings are {', '.join(hints)}"
+            raise SettingsError(f"unknown setting {prefix}{key}; {advice}")
+    arguments = {str(key): checked(prefix + key, value, hints[key]) for key, value in values.items()}
     for field in dataclasses.fields(kind):
-        if field.init and field.default is not field.default_factory:  # else both are MISSING
-            schemas[field.name] = NotRequired[schemas[field.name]]
-    fields = TypedDict(kind.__name__, schemas)  # type: ignore[misc]
-    return Annotated[fields, BeforeValidator(partial(_known_entries, tuple(schemas)))]
+        if field.init and field.name not in values and field.default is field.default_factory:  # both MISSING
+            raise SettingsError(f"{prefix}{field.name} is required")
+    return arguments
 
 
-def _within(rule: Range | OneOf, value: Any) -> Any:
-    if value is not None and (wanted := rule.wanted(value)):
-        raise ValueError(f"give {wanted}")
-    return value
-
-
-def _unless_null(value: Any, validate: Callable[[Any], Any]) -> Any:
-    return None if _is_null(value) else validate(value)
-
-
-def _items(value: Any) -> tuple[Any, ...]:
+def _items(value: Any) -> Iterable[Any]:
     """One item stands for a list of it, and nothing for an empty list."""
     if fault := getattr(value, "fault", ""):
         raise SettingsError(fault)
     single = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
-    return () if _is_null(value) else (value,) if single else tuple(value)
+    return () if _is_null(value) else (value,) if single else value
 
 
-def _entries(value: Any) -> dict[Any, Any]:
+def _entries(key: str, value: Any) -> Mapping[Any, Any]:
     if fault := getattr(value, "fault", ""):
         raise SettingsError(fault)
     if not (_is_null(value) or isinstance(value, Mapping)):
-        raise ValueError("give a section of `key: value` settings")
-    return {} if _is_null(value) else dict(value)
+        raise _refusal(key, value, "give a section of `key: value` settings")
+    return {} if _is_null(value) else value
 
 
-def _known_entries(known: tuple[str, ...], value: Any) -> dict[Any, Any]:
-    for key in (entries := _entries(value)):
-        if key not in known:
-            raise _UnknownKey(key, known)
-    return entries
+def _scalar(key: str, value: Any, hint: Any) -> Any:
+    import pydantic  # 8 MB, which a command whose values have their very types is spared
 
-
-def _section(kind: Any, value: Any, validate: Callable[[Any], Any]) -> Any:
-    return value if isinstance(value, kind) else kind(**validate(value))
-
-
-def _scalar(wanted: str, strict: TypeAdapter[Any], value: Any) -> Any:
-    word = word_of(value)
+    word, wanted = word_of(value), _described(hint)
     if word is not None and word.comment and wanted == "text":
-        raise ValueError(
-            f"`{_shown(word.comment)}` may be a comment or part of the text; put the text in quotes, "
-            "or a space after the #"
-        )
+        doubt = f"`{_shown(word.comment)}` may be a comment or part of the text"
+        raise _refusal(key, value, f"{doubt}; put the text in quotes, or a space after the #")
+    strict = pydantic.TypeAdapter(hint, config=pydantic.ConfigDict(strict=True, allow_inf_nan=False))
     for meaning in _meanings(value) if word is None else word.meanings():
-        with suppress(ValidationError):
+        with suppress(pydantic.ValidationError):
             return strict.validate_python(meaning)
     quotes = " (in quotes)" if wanted == "text" and _shown(value) != "empty" else ""
-    raise ValueError(f"give {wanted}{quotes}")
+    raise _refusal(key, value, f"give {wanted}{quotes}")
+
+
+def _refusal(key: str, value: Any, advice: str) -> SettingsError:
+    return SettingsError(f"{key} is {_shown(value)}; {advice}")
 
 
 def _meanings(value: Any) -> list[Any]:
@@ -283,7 +234,7 @@ def _alternatives(choices: Iterable[Any]) -> str:
 def _shown(value: Any) -> str:
     if isinstance(value, list | Mapping):
         return "a list" if isinstance(value, list) else "a section"
-    return "empty" if value is None or value == "" else " ".join(str(value).split())[:80]
+    return "empty" if value is None or value == "" else one_line(value, 80)
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:

@@ -15,16 +15,7 @@ from cite_megatron.errors import SettingsError
 
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?")
 _THOUSANDS = re.compile(r"[-+]?\d{1,3}\.000")  # 4.000 is four thousand in much of the world
-_TRUTHS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TIGHT_COMMENT = re.compile(r"[ \t]+(#[^\s#][^\r\n\0]*)")
 _QUOTED = re.compile(r"""\s*("([^"\\]|\\.)*"|'([^']|'')*')\s*""", re.DOTALL)
@@ -50,7 +41,8 @@ class Word(str):
         return float(self) if _NUMBER.fullmatch(self.strip()) else None
 
     def truth(self) -> bool | None:
-        return _TRUTHS.get(self.strip().lower())
+        text = self.strip().lower()
+        return text in _YES if text in _YES + _NO else None
 
     def meanings(self) -> list[Any]:
         """All that it may stand for. A setting takes the first that is of its type."""

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from cite_megatron.cli import Json
 from cite_megatron.errors import InputError, SettingsError
 
 commands = typer.Typer()
@@ -22,7 +23,7 @@ def cache(
         str | None,
         typer.Option(metavar="SIZE", help="Keep the latest used entries, up to a size such as 20GB."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show what the cache holds, or trim it."""
     from rich.filesize import decimal

@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
+from cite_megatron.cli import Json, Scheduler
 from cite_megatron.errors import SettingsError
 
 commands = typer.Typer()
-
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @commands.command()
@@ -66,7 +65,7 @@ def ingest(
     ] = False,
     keep_retracted: Annotated[bool, typer.Option("--keep-retracted", help="Keep retracted papers.")] = False,
     workers: Annotated[int | None, typer.Option(help="Local processes.  [default: every core]")] = None,
-    scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler.")] = None,
+    scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
     """Read papers and citations into a corpus, or add them to one.

@@ -8,9 +8,10 @@ from typing import Annotated
 
 import typer
 
+from cite_megatron.cli import ConfigFile, Json, Scheduler
+
 commands = typer.Typer()
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _SETTING = re.compile(r"[A-Za-z_][\w.-]*=")
 
@@ -37,11 +38,11 @@ def build(
     exclude: Annotated[
         list[str] | None, typer.Option(help="A file of ids to leave out, beside PubMedQA's. May be repeated.")
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+    config: ConfigFile = None,
     workers: Annotated[
         int | None, typer.Option(help="Local threads and processes.  [default: every core]")
     ] = None,
-    scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler.")] = None,
+    scheduler: Scheduler = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace a dataset even if a run may still need it.")
     ] = False,

@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
+from cite_megatron.cli import ConfigFile
+
 commands = typer.Typer()
 
 _Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Any other settings.")]
-_ConfigFile = Annotated[Path | None, typer.Option("--config", help="A YAML file of settings.")]
 _TaskData = Annotated[
     Path | None, typer.Option(help="A folder of the publishers' files, in place of the hub.")
 ]
@@ -20,7 +21,7 @@ def evaluate(
     model: Annotated[str, typer.Argument(help="A Hugging Face model, by name or folder, or a run.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the scores.")],
     settings: _Settings = None,
-    config_file: _ConfigFile = None,
+    config_file: ConfigFile = None,
     tasks: Annotated[
         list[str] | None,
         typer.Option(
@@ -57,7 +58,7 @@ def finetune(
     model: Annotated[str, typer.Argument(help="A Hugging Face model, by name or folder, or a run.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the run.")],
     settings: _Settings = None,
-    config_file: _ConfigFile = None,
+    config_file: ConfigFile = None,
     task_data: _TaskData = None,
     limit: Annotated[int | None, typer.Option(help="Train on a sample of this many from each task.")] = None,
     steps: Annotated[int | None, typer.Option(help="Optimizer steps. [default: one epoch]")] = None,

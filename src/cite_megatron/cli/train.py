@@ -85,10 +85,10 @@ def export(
     ),
 ) -> None:
     """Write a run's model for Hugging Face or Megatron, or a dataset's samples for another trainer."""
-    from cite_megatron.folders.results import MANIFEST, read_manifest
+    from cite_megatron.folders.results import kind_of
 
     chosen: Any = format and format.lower()
-    if (run / MANIFEST).is_file() and read_manifest(run)["kind"] == "dataset":
+    if kind_of(run) == "dataset":
         from cite_megatron.dataset.export import export_dataset
 
         if step is not None or adapter or base or dtype:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cite_megatron.errors import InputError, UnsupportedError
+from cite_megatron.errors import InputError, UnsupportedError, one_line
 
 
 @dataclass(frozen=True)
@@ -241,5 +241,5 @@ def _parse(values: dict[str, Any], source: str) -> Any:
     try:
         return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
     except Exception as error:  # its validators raise many kinds
-        reason = " ".join(str(error).split())
+        reason = one_line(error, 400)
         raise InputError(f"{source}: transformers cannot read it ({reason})") from None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from cite_megatron.errors import InputError
+from cite_megatron.errors import InputError, one_line
 from cite_megatron.folders.digests import checksum, digest
 from cite_megatron.folders.files import atomic_file, cache_folder, naming, sync
 from cite_megatron.folders.ownership import claim, remove_own
@@ -106,7 +106,7 @@ def in_transformers(fault: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # transformers, tokenizers and safetensors share no class
-        raise InputError(f"{fault} ({' '.join(str(error).split())[:200]})") from None
+        raise InputError(f"{fault} ({one_line(error)})") from None
     finally:
         logging.set_verbosity(verbosity)
         if bars:

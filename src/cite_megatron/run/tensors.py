@@ -28,7 +28,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from cite_megatron.errors import DamagedError, UnsupportedError
+from cite_megatron.errors import DamagedError, UnsupportedError, one_line
 from cite_megatron.folders.digests import checksum, new_checksum
 from cite_megatron.folders.files import naming, sync
 from cite_megatron.processes import Processes
@@ -123,9 +123,7 @@ def read_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
             dcp.load({}, storage_reader=_Reader(folder), planner=_PieceLoader(pieces), no_dist=True)
     except dcp.CheckpointException as error:
         cause, _trace = next(iter(error.failures.values()))
-        raise DamagedError(
-            f"{folder}: damaged ({' '.join(str(cause).split())[:200]}); remove it and train again"
-        ) from None
+        raise DamagedError(f"{folder}: damaged ({one_line(cause)}); remove it and train again") from None
 
 
 def _by_key(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:

@@ -1,4 +1,8 @@
-"""Reads JSON of any size, value by value, and goes on after a bad line."""
+"""Reads JSON of any size, value by value, and goes on after a bad line.
+
+`json` parses each value. ijson would refuse the NaN that pandas leaves, turn half a character into a question
+mark, and name no line.
+"""
 
 import json
 import re
@@ -12,7 +16,7 @@ Value = tuple[int, int, Any]  # its line, its number in a list or 0, and itself
 
 _BLOCK_CHARACTERS = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff]*")
-_INDENT_CHARACTERS = 256
+_NEXT_RECORD = re.compile(r"[\r\n](?=[{\[])")
 
 
 def json_values(
@@ -30,8 +34,8 @@ def json_place(stream: Stream, line: int, number: int) -> str:
 
 
 class _Unreadable(Exception):
-    def __init__(self, cause: str, line: int, cut_short: bool = False):
-        self.cause, self.line, self.cut_short = cause, line, cut_short
+    def __init__(self, cause: str, line: int):
+        self.cause, self.line = cause, line
 
 
 class _TooLarge(_Unreadable):
@@ -53,7 +57,8 @@ class _Walk:
             try:
                 yield from self._array() if first == "[" else self._object(depth=0)
             except _Unreadable as error:
-                self._leave_out(error, r"[\r\n](?=[{\[])")
+                self._on_fault(f"{self._name}, line {error.line}", error.cause)
+                self._find_next_record()
 
     def _array(self) -> Iterator[Value]:
         self._at += 1
@@ -63,17 +68,10 @@ class _Walk:
             try:
                 yield line, number, self._value()
             except _Unreadable as error:
-                if error.cut_short:  # there is no knowing how many records are missing
-                    refuse(f"{self._name}, line {error.line}", error.cause)
-                before = self._text[max(0, self._at - _INDENT_CHARACTERS) : self._at]
-                if not (indent := re.search(r"(?:^|[\r\n])([ \t,\[]*)$", before)):
-                    error.cause += " (the rest of the line cannot be read without it)"
+                if number == 1 and self._peek() not in ("{", ""):  # only a line that opens with a bracket
                     raise
-                width = len(indent[1])
-                if not self._leave_out(
-                    error, rf"[\r\n](?=[ \t,]{{0,{width}}}\{{|[ \t]{{0,{max(width - 1, 0)}}}\])"
-                ):
-                    return
+                # There is no knowing how many records would be lost with it.
+                refuse(f"{self._name}, line {error.line}", error.cause)
         self._at += 1
 
     def _object(self, depth: int) -> Iterator[Value]:
@@ -125,7 +123,7 @@ class _Walk:
                     raise _Unreadable("not UTF-8 text; save the file as UTF-8", line) from None
                 if may_go_on and (in_a_string or not re.search(r"[\]}]", rest)):
                     cause = "the JSON is cut short; download or export the file again"
-                    raise _Unreadable(cause, line, cut_short=True) from None
+                    raise _Unreadable(cause, line) from None
                 raise _Unreadable(f"not valid JSON ({error.msg}); fix or remove the line", line) from None
             except (RecursionError, ValueError):
                 raise _Unreadable(
@@ -141,17 +139,12 @@ class _Walk:
             if self._at < len(self._text) or not self._fill():
                 return self._text[self._at : self._at + 1]
 
-    def _leave_out(self, error: _Unreadable, next_record: str) -> bool:
-        """Reports the value, and moves on to the line that this pattern finds. False if there is none."""
-        self._on_fault(f"{self._name}, line {error.line}", error.cause)
-        pattern = re.compile(next_record)
-        while not (found := pattern.search(self._text, self._at)):
-            self._move_to(max(self._at, len(self._text) - _INDENT_CHARACTERS))
+    def _find_next_record(self) -> None:
+        while not (found := _NEXT_RECORD.search(self._text, self._at)):
+            self._move_to(max(self._at, len(self._text) - 1))
             if not self._fill():
-                self._move_to(len(self._text))
-                return False
-        self._move_to(found.end())
-        return True
+                break
+        self._move_to(found.end() if found else len(self._text))
 
     def _move_to(self, position: int) -> None:
         self._at, self._line = position, self._line + self._text.count("\n", self._at, position)
@@ -160,6 +153,5 @@ class _Walk:
         # Doubling keeps the work linear when a value spans many blocks.
         unread = len(self._text) - self._at
         block = self._file.read(min(max(_BLOCK_CHARACTERS, unread), MAX_RECORD_BYTES + 1 - unread))
-        kept = min(self._at, _INDENT_CHARACTERS)
-        self._text, self._at = self._text[self._at - kept :] + block, kept
+        self._text, self._at = self._text[self._at :] + block, 0
         return bool(block)

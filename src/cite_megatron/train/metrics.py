@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.errors import CiteMegatronError, UnsupportedError
+from cite_megatron.errors import CiteMegatronError, UnsupportedError, one_line
 from cite_megatron.folders.files import atomic_file, naming, sync, write_json
 from cite_megatron.folders.ownership import claim
 from cite_megatron.processes import Processes
@@ -158,7 +158,7 @@ class _WeightsAndBiases:
             )
         except wandb.Error as error:
             raise UnsupportedError(
-                f"log_to names wandb, which did not start ({' '.join(str(error).split())[:200]}); "
+                f"log_to names wandb, which did not start ({one_line(error)}); "
                 "run `wandb login`, or set WANDB_MODE=offline"
             ) from None
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cite_megatron.errors import one_line
 from cite_megatron.hardware import ENGINE, import_megatron
 from cite_megatron.model.execution import Execution
 from cite_megatron.pretrained.architecture import Architecture
@@ -60,7 +61,7 @@ def try_candidate(
 
 
 def described(fault: BaseException) -> str:
-    return f"{type(fault).__name__}: {' '.join(str(fault).split())[:300]}"
+    return f"{type(fault).__name__}: {one_line(fault, 300)}"
 
 
 def _own_process(output: str, execution: Execution) -> Any:
