@@ -8,7 +8,7 @@ import xxhash
 
 from cite_megatron.folders import digests as checksums
 from cite_megatron.folders.cache import trim_cache
-from cite_megatron.folders.digests import digest, folder_digest
+from cite_megatron.folders.digests import digest
 from cite_megatron.folders.files import files_under
 
 pytestmark = pytest.mark.quick
@@ -72,6 +72,3 @@ def test_linked_folders_are_followed_without_looping(tmp_path):
         (folder / "back").symlink_to(given)
     (given / "linked").symlink_to(elsewhere)
     assert files_under(given) == [given / "a.txt", given / "linked/a.txt"]
-    before = folder_digest(given)
-    (elsewhere / "a.txt").write_text("two")
-    assert folder_digest(given) != before

@@ -234,7 +234,7 @@ def _alternatives(choices: Iterable[Any]) -> str:
 def _shown(value: Any) -> str:
     if isinstance(value, list | Mapping):
         return "a list" if isinstance(value, list) else "a section"
-    return "empty" if value is None or value == "" else one_line(value, 80)
+    return "empty" if value is None or str(value) == "" else one_line(value, 80)
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:

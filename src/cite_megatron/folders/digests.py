@@ -16,7 +16,7 @@ from typing import Any
 
 import xxhash
 
-from cite_megatron.folders.files import cache_folder, files_under
+from cite_megatron.folders.files import cache_folder
 
 _WORTH_REMEMBERING_BYTES = 1 << 20
 # File systems keep times in steps of up to 2 s, and a second change within one step leaves them as they are.
@@ -62,12 +62,6 @@ def digest(file: Path, cache: str | Path | None = None) -> str:
 def _stamp(status: os.stat_result) -> list[int]:
     """`cp -p` and `touch` can restore the time of modification, but not that of the last change."""
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-
-
-def folder_digest(folder: Path, cache: str | Path | None = None) -> str:
-    """Of the names and contents of the `files_under` a folder, wherever it lies."""
-    files = files_under(folder)
-    return fingerprint([[file.relative_to(folder).as_posix(), digest(file, cache)] for file in files])
 
 
 def sampled_digest(file: Path) -> str:
