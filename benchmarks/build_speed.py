@@ -70,8 +70,8 @@ def time_peers(corpus: Corpus, tokenizer: str, work: Path) -> tuple[Timing, floa
     print(f"a drawn abstract is drawn {2 * len(pairs) / len(np.unique(nodes)):.2f} times on average")
     output.mkdir(exist_ok=True)
     np.save(output / "pairs.npy", pairs)
-    names = dict(dataset.tokenizer.specials)
-    begin = "".join(names[id] for id in dataset.tokenizer.begin_ids)
+    names = dataset.tokenizer.specials
+    begin = "".join(names[str(id)] for id in dataset.tokenizer.begin_ids)
     specials = begin, names[dataset.tokenizer.end_id], dataset.tokenizer.dtype.name
     (output / "specials.json").write_text(json.dumps(specials))
     shutil.rmtree(dataset.path)  # to spare the disk

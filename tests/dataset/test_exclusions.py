@@ -6,8 +6,7 @@ import json
 import pytest
 
 from cite_megatron.dataset.pairs import eligible as exclusions
-from cite_megatron.dataset.pairs.eligible import read_exclusions
-from cite_megatron.dataset.pairs.pubmedqa import PMIDS
+from cite_megatron.dataset.pairs.eligible import PMIDS, read_exclusions
 from cite_megatron.errors import CiteMegatronError, InputError
 from tests.dataset import made, oracles
 

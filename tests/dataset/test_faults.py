@@ -76,7 +76,7 @@ def test_a_full_disk_harms_nothing(build, tmp_path, room_bytes):
 
 
 def test_a_second_writer_is_refused(build, tmp_path, monkeypatch):
-    right, write_heldout = oracles.contents(build()), build_module.write_heldout
+    right, write_heldout = oracles.contents(build()), build_module._write_heldout
     refusals = []
 
     def meanwhile(*arguments):
@@ -85,7 +85,7 @@ def test_a_second_writer_is_refused(build, tmp_path, monkeypatch):
         refusals.append(raised)
         return write_heldout(*arguments)
 
-    monkeypatch.setattr(build_module, "write_heldout", meanwhile)
+    monkeypatch.setattr(build_module, "_write_heldout", meanwhile)
     assert oracles.contents(build(output=tmp_path / "dataset")) == right
     assert len(refusals) == 1
 

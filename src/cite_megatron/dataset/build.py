@@ -27,6 +27,7 @@ from cite_megatron.dataset.store.reader import (
     HELDOUT_PAIRS,
     HELDOUT_PAPERS,
     HELDOUT_TRIALS,
+    LABEL_SPANS,
     WATCHED,
     in_turn,
     stem,
@@ -35,7 +36,7 @@ from cite_megatron.dataset.store.writer import DatasetWriter
 from cite_megatron.dataset.tokens.cache import TokenCache
 from cite_megatron.dataset.tokens.composer import Composer
 from cite_megatron.dataset.tokens.encoder import Encoder, import_fast_library
-from cite_megatron.dataset.tokens.reference import Reference, open_reference
+from cite_megatron.dataset.tokens.reference import Reference
 from cite_megatron.dataset.tokens.samples import KINDS, LINKED, Samples, Split, find_fault
 from cite_megatron.dataset.tokens.texts import WHOLE, Texts
 from cite_megatron.dataset.tokens.tokenizer import Tokenizer, loading_tokenizer
@@ -98,7 +99,7 @@ def check_build(
     demand.plan(demand.pairs(), None if output is None else Path(output))
 
 
-def write_heldout(
+def _write_heldout(
     writer: DatasetWriter, texts: Texts, plan: PairPlan, scored: Split, watched: Split
 ) -> dict[str, Any]:
     """With their text, so that evaluation needs no corpus. Returns the counts for the manifest."""
@@ -144,7 +145,7 @@ def _open(inputs: Inputs, config: BuildConfig, workers: int | None, scheduler: s
 def _write(opened: _Opened, config: BuildConfig, folder: Path, output: Path, scheduler: str | None) -> None:
     draws, tokens = opened.draws, int(config.tokens or 0)
     sources, corpus, threads = draws.sources, draws.corpus, draws.threads
-    with open_reference(opened.tokenizer, threads) as reference:
+    with opened.tokenizer.reference.loading(threads) as reference:
         encoder = Encoder.fastest(opened.tokenizer, parallel=threads > 1)
         demand = Demand(draws, opened.usable, encoder, config)
         pairs = demand.pairs()
@@ -156,11 +157,12 @@ def _write(opened: _Opened, config: BuildConfig, folder: Path, output: Path, sch
             if lengths.sum(dtype=np.int64) >= tokens:
                 break
             pairs = max(pairs + 1, math.ceil(tokens / lengths.mean()))
+        spans = {name: samples.label_spans(reference) for name, samples in composed.arms.items()}
 
     texts = composed.composer.texts
     writer = DatasetWriter(folder, opened.tokenizer, config.row_tokens, config.seed)
-    with _writing_arms(writer, texts, composed.arms, threads):
-        heldout = write_heldout(writer, texts, plan, composed.scored, composed.watched)
+    with _writing_arms(writer, texts, composed.arms, spans, threads):
+        heldout = _write_heldout(writer, texts, plan, composed.scored, composed.watched)
         trained = {arm: sources.papers_of(texts.source[composed.arms[arm].slots]) for arm in config.arms}
         held = np.concatenate([plan.scored.papers, plan.watched.papers])
         identities = write_identities(writer.path, corpus, trained, held, threads)
@@ -202,7 +204,7 @@ def _compose_exactly(
             log.warning("this tokenizer's ids cannot be spliced exactly, so each sample is tokenised whole")
         texts = Texts(sources, encoder, scratch)
         cache = TokenCache(cache_folder(config.cache), encoder, sources.template, threads, scheduler)
-        composed = _compose(plan, Composer(texts, splice), cache, config)
+        composed = _compose(plan, Composer(texts, sources.template, splice), cache, config)
         fault = find_fault(texts, (composed.arms[arm] for arm in config.arms), reference)
         if fault is None:
             return composed
@@ -228,16 +230,17 @@ def _compose(plan: PairPlan, composer: Composer, cache: TokenCache, config: Buil
 
 @contextmanager
 def _writing_arms(
-    writer: DatasetWriter, texts: Texts, arms: dict[str, Samples], threads: int
+    writer: DatasetWriter, texts: Texts, arms: dict[str, Samples], spans: dict[str, Any], threads: int
 ) -> Iterator[None]:
     """While the block runs. A thread to an arm, since the kernel takes one write to a file at a time."""
     at_once = min(threads, sum("/" not in name for name in arms))
 
     def write(name: str) -> None:
         samples = arms[name]
-        order, index = writer.pack(samples.runs)
-        writer.write_rows(name, texts.pools, samples.runs, order, index, threads // at_once, advance)
+        order = writer.write_rows(name, texts.pools, samples.runs, threads // at_once, advance)
         writer.write_table(name, samples.table(order))
+        if spans[name] is not None:
+            writer.write_numbers(f"{name}.{LABEL_SPANS}", spans[name][order])
 
     with (
         progress("writing samples", sum(map(len, arms.values()))) as advance,

@@ -84,8 +84,7 @@ def stays(output: Path, config: BuildConfig, corpus: Corpus, tokenizer_fingerpri
                 f"{output}: holds a dataset of other papers or settings, and {reason}; "
                 "give another output, or add --replace"
             )
-        for name in dataset.manifest["files"]:
-            dataset.checked(name, thorough=True)
+        dataset.check_all()
     except DamagedError:  # no run could go on with it
         return False
     log.warning("%s: kept as it is, since %s; add --replace to build it anew", output, reason)

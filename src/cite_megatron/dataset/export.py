@@ -8,7 +8,6 @@ from typing import Literal
 import numpy as np
 
 from cite_megatron.dataset.store.reader import Dataset, Index, stem
-from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.dataset.tokens.tokenizer import RULES
 from cite_megatron.errors import InputError, UnsupportedError
 from cite_megatron.folders.files import naming
@@ -25,9 +24,7 @@ def export_dataset(dataset: str | Path, output: str | Path, *, format: Format = 
     """Every arm, and its held-out samples. Returns `output`."""
     write = {"jsonl": _write_text, "megatron": _write_rows}[checked("format", format, Format)]
     source = Dataset.open(dataset)
-    parts = [
-        (arm, heldout) for arm in source.arms for heldout in (False, True) if source.prefix(arm, heldout)
-    ]
+    parts = source.parts()
     if any(source.loss_starts(*part) is not None for part in parts):
         raise UnsupportedError(f"{dataset}: trains on part of each sample, which neither format can say")
     total = sum(len(source.index(*part).lengths) for part in parts)
@@ -47,10 +44,7 @@ def export_dataset(dataset: str | Path, output: str | Path, *, format: Format = 
 def _write_text(dataset: Dataset, arm: str, heldout: bool, prefix: Path) -> Iterator[int]:
     """Without the beginning and end tokens, which a trainer adds in its own way."""
     dataset.checked(RULES)
-    decode, begin = (
-        Encoder(dataset.tokenizer, fast=False).reference.decode_batch,
-        len(dataset.tokenizer.begin_ids),
-    )
+    decode, begin = dataset.tokenizer.reference.library().decode_batch, len(dataset.tokenizer.begin_ids)
     tokens, offsets = dataset.tokens(arm, heldout), dataset.index(arm, heldout).token_offsets()
     table = dataset.samples(arm, heldout)
     with naming(file := prefix.with_suffix(".jsonl")), file.open("w", encoding="utf-8") as stream:

@@ -9,8 +9,7 @@ import numpy as np
 
 from cite_megatron.dataset.store.reader import WATCHED, Dataset
 from cite_megatron.dataset.template import PLACES
-from cite_megatron.dataset.tokens.encoder import Encoder
-from cite_megatron.dataset.tokens.tokenizer import RULES
+from cite_megatron.dataset.tokens.tokenizer import RULES, Tokenizer
 
 _PERCENTILES = {"shortest": 0, "median": 50, "99%": 99, "longest": 100}
 # A paper's text must not be able to steer the terminal.
@@ -77,7 +76,14 @@ def _look_inside(dataset: Dataset, arm: str, count: int) -> dict[str, Any]:
         facts = [{}] * count if table is None else table.slice(0, count).to_pylist()
         for number, fact in enumerate(facts):
             ids = tokens[offsets[number] : offsets[number + 1]].tolist()
-            examples.append(
-                {**fact, "tokens": len(ids), "text": Encoder(dataset.tokenizer, False).decode(ids)}
-            )
+            examples.append({**fact, "tokens": len(ids), "text": _decoded(dataset.tokenizer, ids)})
     return {"sample_tokens": dict(zip(_PERCENTILES, lengths, strict=True)), "examples": examples}
+
+
+def _decoded(tokenizer: Tokenizer, sample: list[int]) -> str:
+    """With its special tokens spelled out."""
+    begin, names = tokenizer.begin_ids, tokenizer.specials
+    start = len(begin) if sample[: len(begin)] == begin else 0
+    end = len(sample) - (sample[-1] == tokenizer.end_id)
+    before, after = ("".join(names.get(str(id), "") for id in ids) for ids in (sample[:start], sample[end:]))
+    return before + tokenizer.reference.library().decode(sample[start:end], skip_special_tokens=False) + after

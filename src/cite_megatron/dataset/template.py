@@ -95,6 +95,14 @@ class Template(Settings):
             gaps[-1:] = gaps[-1] + before, _labelled(after, label)
         return gaps
 
+    def sets_apart(self, papers: int, labels: Sequence[str]) -> bool:
+        """Whether a space parts every label from the papers beside it, so that they share no token."""
+        before, after, _ = _FIELD.split(self.further)[::2]
+        sides = [self.ending(label[0]) for label in labels]
+        if papers > 2:
+            sides += [side for label in labels for side in (after + label[0], label[-1] + before)]
+        return all(re.search(r"\s", side) for side in sides)
+
     def context(self, first: str, second: str) -> str:
         """A sample's text up to its label."""
         return self.sample(first, second, "")

@@ -17,9 +17,9 @@ from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.dataset.pairs.eligible import divide_by_time, filter_papers
 from cite_megatron.dataset.pairs.heldout import mask_of
 from cite_megatron.dataset.sources import Inputs, Sources, open_corpus
-from cite_megatron.dataset.store.reader import HELDOUT, Dataset, stem
+from cite_megatron.dataset.store.reader import HELDOUT, LABEL_SPANS, Dataset, stem
 from cite_megatron.dataset.template import PLACES
-from cite_megatron.dataset.tokens.encoder import Encoder
+from cite_megatron.dataset.tokens.encoder import find_labels
 from cite_megatron.dataset.tokens.samples import spread
 from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.folders.cache import cache_folder
@@ -59,11 +59,8 @@ def verify_dataset(
     `inputs` is what the dataset was built from. `samples` of each arm are tokenised again; None is all.
     """
     dataset = Dataset.open(path)
-    for name in dataset.manifest["files"]:
-        dataset.checked(name, thorough=True)
-    parts = [
-        (arm, heldout) for heldout in (False, True) for arm in dataset.arms if dataset.prefix(arm, heldout)
-    ]
+    dataset.check_all()
+    parts = dataset.parts()
     for part in parts:
         _check_rows(dataset, *part)
     done = [
@@ -193,12 +190,14 @@ def _check_labels(dataset: Dataset, sources: Sources, listed: _Listed, repeats: 
 
 
 def _check_tokens(dataset: Dataset, sources: Sources, listed: _Listed, samples: int | None) -> int:
-    encoder = Encoder(dataset.tokenizer, fast=False)
-    tokens = dataset.tokens(listed.arm.name, listed.heldout)
-    offsets = dataset.index(listed.arm.name, listed.heldout).token_offsets()
+    tokenizer, part = dataset.tokenizer, (listed.arm.name, listed.heldout)
+    tokens, offsets = dataset.tokens(*part), dataset.index(*part).token_offsets()
+    spans = (
+        dataset.label_spans(*part) if f"{stem(*part)}.{LABEL_SPANS}" in dataset.manifest["files"] else None
+    )
     chosen = np.arange(len(listed.table)) if samples is None else spread(len(listed.table), samples)
-    right = np.ones(len(listed.table), bool)
-    with progress(f"tokenising {stem(listed.arm.name, listed.heldout)} again", len(chosen)) as advance:
+    right, placed = np.ones((2, len(listed.table)), bool)
+    with progress(f"tokenising {stem(*part)} again", len(chosen)) as advance:
         for start in range(0, len(chosen), _CHUNK_SAMPLES):
             numbers = chosen[start : start + _CHUNK_SAMPLES]
             whole = sources.texts(listed.sources[numbers].ravel()).to_pylist()
@@ -210,14 +209,18 @@ def _check_tokens(dataset: Dataset, sources: Sources, listed: _Listed, samples: 
             if listed.arm.together:
                 labels = [row.get("label") for row in listed.table.take(numbers).to_pylist()]
                 size = listed.sources.shape[1]
-                texts = [
-                    dataset.template.chain(texts[size * at : size * (at + 1)], label)
-                    for at, label in enumerate(labels)
-                ]
-            for number, ids in zip(numbers, encoder.sample_ids(texts), strict=True):
+                chains = [(texts[size * at : size * (at + 1)], label) for at, label in enumerate(labels)]
+                texts = [dataset.template.chain(*chain) for chain in chains]
+                if spans is not None:
+                    found = find_labels(tokenizer.reference, dataset.template, chains)
+                    placed[numbers] = (found + len(tokenizer.begin_ids) == spans[numbers]).all(axis=(1, 2))
+            for number, ids in zip(
+                numbers, map(tokenizer.sample, tokenizer.reference.ids(texts)), strict=True
+            ):
                 right[number] = np.array_equal(tokens[offsets[number] : offsets[number + 1]], ids)
             advance(len(numbers))
     listed.require(right, "does not have the ids of its text")
+    listed.require(placed, "does not have its labels where the dataset says")
     return len(chosen)
 
 

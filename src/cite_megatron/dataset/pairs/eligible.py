@@ -15,13 +15,13 @@ import pyarrow.compute as pc
 from cite_megatron.corpus.ids import OTHER_KIND, SpoiltId, clean_ids, id_keys, kinds_of, spelled_as
 from cite_megatron.corpus.store import Corpus, Shard
 from cite_megatron.dataset.config import BuildConfig
-from cite_megatron.dataset.pairs.pubmedqa import PMIDS
 from cite_megatron.errors import InputError
 from cite_megatron.progress import log
 from cite_megatron.tables.delimited import Table, is_text
 from cite_megatron.tables.streams import Stream, open_streams
 
 MAX_JSON_BYTES = 1 << 30
+PMIDS = tuple(re.sub("#.*", "", Path(__file__).with_name("pubmedqa.txt").read_text()).split())
 
 # In order of preference, as `tables.column_name` spells them.
 _ID_COLUMNS = ("pmid", "pmids", "pubmedid", "pubmedids", "pubid", "id", "ids", "paperid", "paper")

@@ -1,6 +1,5 @@
 """Opens a dataset folder, and checks each file as it is asked for."""
 
-import re
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cite_megatron.dataset.template import PLACES, Template
-from cite_megatron.dataset.tokens.encoder import Encoder
+from cite_megatron.dataset.tokens.encoder import label_shifts
 from cite_megatron.dataset.tokens.tokenizer import RULES, Tokenizer
 from cite_megatron.errors import DamagedError, InputError, UnsupportedError
 from cite_megatron.folders.digests import checksum
@@ -28,6 +27,7 @@ Item = TypeVar("Item")
 # Every rank of a training run opens the dataset, so only one of them reads a larger .bin through.
 _ALWAYS_READ_BYTES = 256 << 20
 
+LABEL_SPANS = "label_spans"  # the suffix of the file that `Dataset.label_spans` reads
 HELDOUT = "heldout"
 WATCHED = "watched"  # the held-out papers that training measures itself on, and that are never scored
 HELDOUT_PAPERS = pa.schema({"id": pa.string(), "title": pa.string(), "text": pa.string()})
@@ -149,6 +149,14 @@ class Dataset:
         self.checked(f"{name}.bin")
         return self.path / name
 
+    def parts(self) -> list[tuple[str, bool]]:
+        """(arm, heldout) for each .bin that there is, the training ones first."""
+        return [(arm, heldout) for heldout in (False, True) for arm in self.arms if self.prefix(arm, heldout)]
+
+    def check_all(self) -> None:
+        for name in self.manifest["files"]:
+            self.checked(name, thorough=True)
+
     def index(self, arm: str, heldout: bool = False) -> Index:
         return Index.read(self.checked(f"{self._stem(arm, heldout)}.idx"))
 
@@ -163,18 +171,29 @@ class Dataset:
 
     def label_spans(self, arm: str, heldout: bool = False) -> np.ndarray:
         """[sample, label, (start, stop)]: where the labels' tokens lie within each sample, in file order."""
-        lengths, name = self.index(arm, heldout).lengths, f"{self._stem(arm, heldout)}.parquet"
-        file = self.checked(name) if name in self.manifest["files"] else None
-        if file is None or "label" not in pq.read_schema(file).names:
+        lengths, name = self.index(arm, heldout).lengths, f"{stem(arm, heldout)}.{LABEL_SPANS}"
+        if name in self.manifest["files"]:
+            return np.fromfile(self.checked(name), "<i4").reshape(len(lengths), -1, 2)
+        table = f"{stem(arm, heldout)}.parquet"
+        columns = pq.read_schema(self.checked(table)).names if table in self.manifest["files"] else []
+        if "label" not in columns:
             return np.empty((len(lengths), 0, 2), np.int32)
-        if PLACES[2] in pq.read_schema(file).names:
+        labels = pq.read_table(self.path / table, columns=["label"])["label"].combine_chunks()
+        sentences, papers = labels.dictionary.to_pylist(), len(set(PLACES) & set(columns))
+        if not self.template.sets_apart(papers, sentences):
             raise UnsupportedError(
-                f"{self.path}: holds chains, whose labels take no weight; set label_weight=1"
+                f"{self.path}: its labels cannot be told from the text beside them; build it with a space "
+                "or a line break between {label} and each paper in the template"
             )
-        labels = pq.read_table(file, columns=["label"])["label"].combine_chunks()
-        tokens = np.array([self._label_tokens(label) for label in labels.dictionary.to_pylist()], np.int32)
-        stops = lengths[:, None] - 1
-        return np.stack([stops - tokens[labels.indices.to_numpy(), None], stops], axis=2)
+        # Format 1 stores no spans, but a pair's label is the last thing in its sample.
+        if papers > 2:
+            raise UnsupportedError(
+                f"{self.path}: an earlier release built these chains, and did not store where their labels "
+                "lie; build them again, or set label_weight=1"
+            )
+        self.checked(RULES)
+        shifts = label_shifts(self.tokenizer.reference, self.template, papers, sentences)
+        return lengths[:, None, None] + shifts[labels.indices.to_numpy()]
 
     def samples(self, arm: str, heldout: bool = False) -> pa.Table | None:
         """The papers and the label of each sample, in file order. None for ready-made samples."""
@@ -216,15 +235,6 @@ class Dataset:
                 f"{file}: missing, or not as the manifest describes it; copy or build the dataset again"
             )
         return file
-
-    def _label_tokens(self, label: str) -> int:
-        if not re.search(r"\s", self.template.ending(label[0])):  # its first token might hold a paper's text
-            raise UnsupportedError(
-                f"{self.path}: its labels cannot be told from the text before them; build it with a space "
-                "or a line break before {label} in the template"
-            )
-        self.checked(RULES)
-        return Encoder(self.tokenizer, fast=False).tokens_in_end(self.template.sample("a", "b", label), label)
 
     def _stem(self, arm: str, heldout: bool) -> str:
         if arm not in self.arms:

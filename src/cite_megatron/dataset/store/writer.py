@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cite_megatron._native.samples import Splicer, pack_rows
-from cite_megatron.dataset.store.reader import HELDOUT, HELDOUT_TRIALS, Index, LabelTrial, stem
+from cite_megatron.dataset.store.reader import HELDOUT, Index, stem
 from cite_megatron.dataset.tokens.texts import Pools, Runs
 from cite_megatron.dataset.tokens.tokenizer import RULES, Tokenizer, load_tokenizer
 from cite_megatron.errors import InputError
 from cite_megatron.folders.digests import checksum, fingerprint, new_checksum
 from cite_megatron.folders.files import naming
-from cite_megatron.folders.results import read_manifest, staged, write_sealed
+from cite_megatron.folders.results import staged, write_sealed
 
 # Small enough to stay in the processor's cache from splicing to writing.
 _BLOCK_BYTES = 2 << 20
@@ -35,22 +35,18 @@ class DatasetWriter:
         self.counts: dict[str, dict[str, Any]] = {}
         self._checksums: dict[str, str] = {}
 
-    def pack(self, samples: Runs) -> tuple[np.ndarray, Index]:
-        """Which sample goes at each place of the file, and the index of that file."""
-        lengths = samples.sample_lengths()
-        order, bounds = pack_rows(lengths, self.row_tokens, self.seed)
-        return order, Index(self.tokenizer.dtype, lengths[order], bounds)
-
     def write_rows(
         self,
         name: str,
         pools: Pools,
         samples: Runs,
-        order: np.ndarray,
-        index: Index,
         threads: int = 1,
         advance: Callable[[int], None] = lambda samples: None,
-    ) -> None:
+    ) -> np.ndarray:
+        """Packs the samples, and returns which of them stands at each place of the file."""
+        lengths = samples.sample_lengths()
+        order, bounds = pack_rows(lengths, self.row_tokens, self.seed)
+        index = Index(self.tokenizer.dtype, lengths[order], bounds)
         index.write(self.path(f"{name}.idx"))
         self._checksums[f"{name}.bin"] = write_tokens(
             self.path(f"{name}.bin"), pools.splicer(samples), order, index, threads, advance
@@ -63,6 +59,16 @@ class DatasetWriter:
             "fill": round(tokens / (rows * self.row_tokens), 6),
             "longest_sample": int(index.lengths.max()),
         }
+        return order
+
+    def write_lists(self, name: str, samples: Sequence[Sequence[int]]) -> np.ndarray:
+        """As `write_rows`, from ids."""
+        pools = Pools(self.tokenizer.dtype)
+        return self.write_rows(name, pools, Runs.side_by_side([pools.add_lists(samples)]))
+
+    def write_numbers(self, name: str, numbers: np.ndarray) -> None:
+        with naming(file := self.path(name)):
+            file.write_bytes(np.ascontiguousarray(numbers, "<i4").data)
 
     def write_table(self, name: str, table: pa.Table) -> None:
         repetitive = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
@@ -139,34 +145,14 @@ def write_token_dataset(
     loss_starts: Sequence[int] | None = None,
     seed: int = 0,
     source: Mapping[str, Any],
-    heldout: Sequence[Sequence[int]] = (),
-    trials: Sequence[LabelTrial] = (),
-    excluded: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Packs samples, as they are, into a dataset of one arm, and returns its manifest.
-
-    `source` and `excluded` go into the manifest as they are.
-    """
+) -> None:
+    """Packs samples, as they are, into a dataset of one arm. `source` goes into the manifest."""
     if len(samples) == 0:
         raise InputError(f"{output}: there are no samples to write")
     loaded = load_tokenizer(tokenizer)
     with staged(Path(output), "dataset") as folder:
         writer = DatasetWriter(folder, loaded, row_tokens, seed)
-        order = _write_lists(writer, arm, samples)
+        order = writer.write_lists(arm, samples)
         if loss_starts is not None:
-            np.asarray(loss_starts, "<i4")[order].tofile(writer.path(f"{arm}.loss_starts"))
-        if len(heldout) > 0:
-            _write_lists(writer, stem(arm, heldout=True), heldout)
-        if trials:
-            table = pa.Table.from_pylist([trial._asdict() for trial in trials], HELDOUT_TRIALS)
-            writer.write_table(f"{HELDOUT}/trials", table)
-        writer.finish(str(tokenizer), (arm,), {"source": dict(source), "excluded": excluded})
-    return read_manifest(Path(output))
-
-
-def _write_lists(writer: DatasetWriter, name: str, samples: Sequence[Sequence[int]]) -> np.ndarray:
-    pools = Pools(writer.tokenizer.dtype)
-    runs = Runs.side_by_side([pools.add_lists(samples)])
-    order, index = writer.pack(runs)
-    writer.write_rows(name, pools, runs, order, index)
-    return order
+            writer.write_numbers(f"{arm}.loss_starts", np.asarray(loss_starts)[order])
+        writer.finish(str(tokenizer), (arm,), {"source": dict(source), "excluded": None})

@@ -25,7 +25,7 @@ from cite_megatron.dataset.template import Template
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.errors import InputError
 from cite_megatron.folders.cache import cache_entry
-from cite_megatron.folders.digests import Provenance, fingerprint, library_versions, new_checksum
+from cite_megatron.folders.digests import Provenance, library_versions, new_checksum
 from cite_megatron.folders.files import naming
 from cite_megatron.folders.results import FORMAT_VERSIONS
 from cite_megatron.progress import log
@@ -37,8 +37,6 @@ _SEGMENTS_PER_SHARD = 8
 _MOST_THREADS = 4
 _ABANDONED_SECONDS = 24 * 3600
 _OWN_NAME = "[0-9a-f]" * 32  # any other file in the cache is the user's
-# Release 0.1 named no library in its key. With the one that it was made for, its key still serves.
-_RELEASED_VERSIONS = {"token-cache": 1, "gigatoken": "0.10.0"}
 
 
 def encode_texts(encoder: Encoder, texts: Strings) -> dict[str, pa.Array]:
@@ -64,26 +62,9 @@ def encode_texts(encoder: Encoder, texts: Strings) -> dict[str, pa.Array]:
     }
 
 
-def token_provenance(encoder: Encoder, template: Template) -> Provenance:
-    """What decides a paper's cached tokens, beside the content of its shard."""
-    library = library_versions("gigatoken" if encoder.fast else "tokenizers")
-    return Provenance(
-        settings={"paper": template.paper, "max_words": template.max_words},
-        inputs={"tokenizer": encoder.tokenizer.fingerprint},
-        versions={"token-cache": FORMAT_VERSIONS["token-cache"], **library},
-    )
-
-
-def _key(encoder: Encoder, template: Template) -> str:
-    provenance = token_provenance(encoder, template)
-    if provenance.versions == _RELEASED_VERSIONS and template.max_words is None:
-        return fingerprint([encoder.tokenizer.fingerprint, True, template.paper, 1])
-    return provenance.key
-
-
 class TokenCache:
     def __init__(self, root: Path, encoder: Encoder, template: Template, workers: int, scheduler: str | None):
-        self._folder = cache_entry("tokens", _key(encoder, template), root)
+        self._folder = cache_entry("tokens", _provenance(encoder, template).key, root)
         self._encoder, self._template = encoder, template
         self._workers, self._scheduler = workers, scheduler
 
@@ -142,6 +123,29 @@ class _Job:
         return _store(segment, self.folder / shard.checksum)
 
 
+@dataclass
+class _Digesting:
+    """As much of a file as Arrow needs to write to it."""
+
+    stream: BinaryIO
+    digest: Any
+    closed: bool = False
+
+    def write(self, content: pa.Buffer) -> None:
+        self.digest.update(content)
+        self.stream.write(content)
+
+
+def _provenance(encoder: Encoder, template: Template) -> Provenance:
+    """What decides a paper's cached tokens, beside the content of its shard."""
+    library = library_versions("gigatoken" if encoder.fast else "tokenizers")
+    return Provenance(
+        settings={"paper": template.paper, "max_words": template.max_words},
+        inputs={"tokenizer": encoder.tokenizer.fingerprint},
+        versions={"token-cache": FORMAT_VERSIONS["token-cache"], **library},
+    )
+
+
 def _store(segment: pa.RecordBatch, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f"{uuid.uuid4().hex}.partial"
@@ -155,19 +159,6 @@ def _store(segment: pa.RecordBatch, folder: Path) -> Path:
     finally:
         partial.unlink(missing_ok=True)
     return file
-
-
-@dataclass
-class _Digesting:
-    """As much of a file as Arrow needs to write to it."""
-
-    stream: BinaryIO
-    digest: Any
-    closed: bool = False
-
-    def write(self, content: pa.Buffer) -> None:
-        self.digest.update(content)
-        self.stream.write(content)
 
 
 def _new_digest(folder: Path) -> Any:

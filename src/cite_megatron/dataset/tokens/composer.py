@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from cite_megatron.dataset.columns import Ragged, Strings, as_strings, joined, spill
+from cite_megatron.dataset.template import Template
 from cite_megatron.dataset.tokens.texts import Runs, Texts
 from cite_megatron.errors import SettingsError
 
@@ -28,9 +29,9 @@ _CUT_MARGIN_TOKENS = 2
 class Composer:
     """`slots` are numbers of texts, a row for each sample, and `labels` are places in `sentences`."""
 
-    def __init__(self, texts: Texts, splice: bool) -> None:
-        self.texts, self.splice = texts, splice
-        self._encoder, self._pools, self._template = texts.encoder, texts.pools, texts.sources.template
+    def __init__(self, texts: Texts, template: Template, splice: bool) -> None:
+        self.texts, self.template, self.splice = texts, template, splice
+        self._encoder, self._pools = texts.encoder, texts.pools
         tokenizer = self._encoder.tokenizer
         self._begin = self._pools.add_lists([tokenizer.begin_ids])
         self._end = self._pools.add_lists([[tokenizer.end_id]])
@@ -42,7 +43,7 @@ class Composer:
 
     def pairs(self, slots: np.ndarray, labels: np.ndarray, sentences: Sequence[str | None]) -> Runs:
         # For each gap around the papers, its text with each sentence.
-        gaps = list(zip(*(self._template.gaps(slots.shape[1], each) for each in sentences), strict=True))
+        gaps = list(zip(*(self.template.gaps(slots.shape[1], each) for each in sentences), strict=True))
         papers = [self.texts.records.take(slots[:, place]) for place in range(slots.shape[1])]
         columns = [self._begin, self._beside(papers[0]["head"], gaps[0], labels, ahead=True, continued=False)]
         for paper, gap, following in zip(papers, gaps[1:], papers[1:], strict=False):
@@ -64,7 +65,7 @@ class Composer:
         Room is kept for the longest sentence, so that a cut says nothing about the label.
         """
         size = slots.shape[1]
-        endings = (self._template.gaps(size, sentence)[2:] for sentence in sentences)
+        endings = (self.template.gaps(size, sentence)[2:] for sentence in sentences)
         label_tokens = np.array([sum(map(len, self._encoder.ids(each))) for each in endings])
         limits = (row_tokens - (label_tokens.max() - label_tokens))[labels]
         samples = self.pairs(slots, labels, sentences)

@@ -4,16 +4,17 @@ import functools
 import importlib
 import threading
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-import tokenizers
 
 from cite_megatron._native.samples import beyond_ascii
 from cite_megatron.dataset.columns import Ragged, Strings, as_strings, buffers
-from cite_megatron.dataset.tokens.reference import load_reference, reference_ids
+from cite_megatron.dataset.template import Template
+from cite_megatron.dataset.tokens.reference import Reference
 from cite_megatron.dataset.tokens.tokenizer import FAST_RULES, Tokenizer
 
 _REFERENCE_BATCH = 1024  # its encodings are a hundred bytes a token
@@ -33,10 +34,6 @@ class Encoder:
     def fastest(cls, tokenizer: Tokenizer, parallel: bool = False) -> "Encoder":
         with _fast_in_use:
             return cls(tokenizer, _fast(tokenizer) is not None, parallel)
-
-    @property
-    def reference(self) -> tokenizers.Tokenizer:
-        return load_reference(self.tokenizer)
 
     def encode(self, texts: Strings) -> Ragged:
         if not self.fast or len(texts) == 0:
@@ -64,20 +61,6 @@ class Encoder:
         """Whole samples, with their special tokens."""
         return list(map(self.tokenizer.sample, self.ids(texts)))
 
-    def tokens_in_end(self, text: str, end: str) -> int:
-        """How many tokens of `text` hold any of `end`, its last characters."""
-        offsets = self.reference.encode(text, add_special_tokens=False).offsets
-        return sum(stop > len(text) - len(end) for _, stop in offsets)
-
-    def decode(self, sample: list[int]) -> str:
-        """The text of a whole sample, with its special tokens spelled out."""
-        names = dict(self.tokenizer.specials)
-        begin = list(self.tokenizer.begin_ids)
-        start = len(begin) if sample[: len(begin)] == begin else 0
-        end = len(sample) - (sample[-1] == self.tokenizer.end_id)
-        before, after = ("".join(names.get(id, "") for id in ids) for ids in (sample[:start], sample[end:]))
-        return before + self.reference.decode(sample[start:end], skip_special_tokens=False) + after
-
     def _encode_fast(self, texts: Strings) -> Ragged:
         import awkward as ak
 
@@ -96,8 +79,39 @@ class Encoder:
         lists = [np.empty(0, self.tokenizer.dtype)]
         for start in range(0, len(texts), _REFERENCE_BATCH):
             batch = texts.slice(start, _REFERENCE_BATCH).to_pylist()
-            lists += [np.array(ids, self.tokenizer.dtype) for ids in reference_ids(self.reference, batch)]
+            lists += [np.array(ids, self.tokenizer.dtype) for ids in self.tokenizer.reference.ids(batch)]
         return np.cumsum([len(ids) for ids in lists]), np.concatenate(lists)
+
+
+def find_labels(
+    reference: Reference, template: Template, samples: Sequence[tuple[list[str], str]]
+) -> np.ndarray:
+    """[sample, label, (start, stop)]: the tokens that hold any of each label.
+
+    A sample is its texts and its label. The first token of a sample's text is number 0.
+    """
+    spans = []
+    wholes = [template.chain(*sample) for sample in samples]
+    for (texts, label), offsets in zip(samples, reference.offsets(wholes), strict=True):
+        starts, stops = np.array(offsets).T
+        ends = np.array([len(template.chain(texts[:count], label)) for count in range(2, len(texts) + 1)])
+        spans.append(
+            np.column_stack([stops.searchsorted(ends - len(label), "right"), starts.searchsorted(ends)])
+        )
+    return np.array(spans, np.int32)
+
+
+def label_shifts(reference: Reference, template: Template, papers: int, labels: Sequence[str]) -> np.ndarray:
+    """As `find_labels`, for each of `labels`, but counted from the end of a sample that stops at that label.
+
+    That is the same whatever the papers, if the template sets its labels apart.
+    """
+    chains = [
+        find_labels(reference, template, [(["a"] * count, label) for label in labels])
+        for count in range(2, papers + 1)
+    ]
+    lengths = np.column_stack([spans[:, -1, 1] + 1 for spans in chains])  # with the end token
+    return chains[-1] - lengths[:, :, None]
 
 
 def import_fast_library() -> None:

@@ -13,6 +13,7 @@ from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.dataset.pairs.draws import Pairs, linked_count
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.composer import Composer
+from cite_megatron.dataset.tokens.encoder import label_shifts
 from cite_megatron.dataset.tokens.reference import Reference
 from cite_megatron.dataset.tokens.texts import WHOLE, Runs, Texts
 
@@ -59,7 +60,19 @@ class Samples:
         if len(texts) == 1:
             return texts[0]
         label = self.sentences[self.labels[sample]] if self.sentences else None
-        return self.composer.texts.sources.template.chain(texts, label)
+        return self.composer.template.chain(texts, label)
+
+    def label_spans(self, reference: Reference) -> np.ndarray | None:
+        """As `Dataset.label_spans`. None if no label is written, or if one may share a token with a paper."""
+        template, papers = self.composer.template, self.slots.shape[1]
+        if not self.sentences or not template.sets_apart(papers, self.sentences):
+            return None
+        # Up to any of its labels, a chain is a shorter chain.
+        shorter = (
+            self.composer.pairs(self.slots[:, :n], self.labels, self.sentences) for n in range(2, papers)
+        )
+        lengths = np.column_stack([*map(Runs.sample_lengths, shorter), self.runs.sample_lengths()])
+        return lengths[:, :, None] + label_shifts(reference, template, papers, self.sentences)[self.labels]
 
     def table(self, order: np.ndarray) -> pa.Table:
         """What each sample is made of, in the order of the file."""
@@ -87,7 +100,7 @@ class Split:
     """The training pairs, or the held-out ones: one `Group` after another."""
 
     def __init__(self, composer: Composer, pairs: Pairs, slots: np.ndarray, config: BuildConfig) -> None:
-        template = composer.texts.sources.template
+        template = composer.template
         self._counts = [len(group) for group in pairs.groups()]
         negatives = MATCHED if config.negatives == "matched" else UNIFORM
         kinds = np.repeat(np.array([LINKED, negatives, MATCHED, UNIFORM], np.int8), self._counts)
@@ -172,7 +185,7 @@ def find_fault(
         for samples in chosen
         for sample, numbers in enumerate(samples.slots)
     ]
-    right = list(map(texts.encoder.tokenizer.sample, reference(wholes)))
+    right = list(map(texts.encoder.tokenizer.sample, reference.ids(wholes)))
     if right == [ids for samples in chosen for ids in texts.pools.read(samples.runs)]:
         return None
     return "splicing" if texts.encoder.sample_ids(wholes) == right else "library"

@@ -58,19 +58,11 @@ class Runs:
         self.lengths[index] = runs.lengths
 
     @classmethod
-    def empty(cls, *shape: int) -> "Runs":
-        return cls(np.zeros(shape, np.int64), np.zeros(shape, np.int32))
-
-    @classmethod
     def side_by_side(cls, columns: Sequence["Runs"]) -> "Runs":
         """Samples whose pieces are these columns. A column of one run stands in every sample."""
         addresses = np.broadcast_arrays(*(column.addresses for column in columns))
         lengths = np.broadcast_arrays(*(column.lengths for column in columns))
         return cls(np.stack(addresses, axis=1), np.stack(lengths, axis=1))
-
-    @classmethod
-    def concatenate(cls, parts: Sequence["Runs"]) -> "Runs":
-        return cls(np.concatenate([p.addresses for p in parts]), np.concatenate([p.lengths for p in parts]))
 
     def sample_lengths(self) -> np.ndarray:
         return np.einsum("ij->i", self.lengths)

@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from cite_megatron.dataset.tokens.reference import Reference
 from cite_megatron.errors import InputError
 from cite_megatron.folders.cache import cache_entry
 from cite_megatron.folders.digests import checksum, checksum_of, fingerprint
@@ -54,9 +55,9 @@ class Tokenizer:
     folder: Path
     fingerprint: str
     vocabulary: int
-    begin_ids: tuple[int, ...]
+    begin_ids: list[int] = field(hash=False)
     end_id: int
-    specials: tuple[tuple[int, str], ...]
+    specials: dict[str, str] = field(hash=False)  # how the beginning and end tokens are spelled, by id
     joins_words: bool
 
     @property
@@ -67,31 +68,20 @@ class Tokenizer:
     def rules(self) -> Path:
         return self.folder / RULES
 
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.rules, self.fingerprint)
+
     def sample(self, ids: list[int]) -> list[int]:
         """A text's ids between the special tokens that make it a sample."""
         return [*self.begin_ids, *ids, self.end_id]
 
     @classmethod
     def from_facts(cls, folder: Path, facts: dict[str, Any]) -> "Tokenizer":
-        return cls(
-            folder=folder,
-            fingerprint=facts["fingerprint"],
-            vocabulary=facts["vocabulary"],
-            begin_ids=tuple(facts["begin_ids"]),
-            end_id=facts["end_id"],
-            specials=tuple((int(id), text) for id, text in facts["specials"].items()),
-            joins_words=facts["joins_words"],
-        )
+        return cls(folder, *(facts[each.name] for each in fields(cls)[1:]))
 
     def facts(self) -> dict[str, Any]:
-        return {
-            "fingerprint": self.fingerprint,
-            "vocabulary": self.vocabulary,
-            "begin_ids": list(self.begin_ids),
-            "end_id": self.end_id,
-            "specials": {str(id): text for id, text in self.specials},
-            "joins_words": self.joins_words,
-        }
+        return {each.name: getattr(self, each.name) for each in fields(self)[1:]}
 
 
 def tokenizer_fingerprint(name_or_dir: str | Path) -> str:
