@@ -72,7 +72,7 @@ def time_peers(corpus: Corpus, tokenizer: str, work: Path) -> tuple[Timing, floa
     np.save(output / "pairs.npy", pairs)
     names = dataset.tokenizer.specials
     begin = "".join(names[str(id)] for id in dataset.tokenizer.begin_ids)
-    specials = begin, names[dataset.tokenizer.end_id], dataset.tokenizer.dtype.name
+    specials = begin, names[str(dataset.tokenizer.end_id)], dataset.tokenizer.dtype.name
     (output / "specials.json").write_text(json.dumps(specials))
     shutil.rmtree(dataset.path)  # to spare the disk
     by_hand = run(build_peers.__file__, corpus.path, tokenizer, output / "pairs.npy", output)

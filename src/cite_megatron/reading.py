@@ -30,7 +30,7 @@ from cite_megatron.dataset.template import PLACES
 from cite_megatron.errors import DamagedError, InputError, NewerFormatError
 from cite_megatron.folders.digests import checksum, digest, fingerprint
 from cite_megatron.folders.files import files_under
-from cite_megatron.folders.results import MANIFEST, read_manifest
+from cite_megatron.folders.results import MANIFEST, kind_of, read_manifest
 from cite_megatron.hub import fetch_model
 
 READING_FILE = "reading.parquet"
@@ -118,9 +118,7 @@ class Reading:
 
 def own_manifest(folder: Path) -> dict[str, Any]:
     """Empty unless cite-megatron wrote the folder. Other tools also put a manifest.json beside a model."""
-    ours = (folder / MANIFEST).is_file() and b'"format_version"' in (folder / MANIFEST).read_bytes()
-    begun = any((folder / f".{kind}.lock").exists() for kind in ("run", "model"))  # perhaps never finished
-    return read_manifest(folder) if ours or begun else {}
+    return read_manifest(folder) if kind_of(folder) else {}
 
 
 def export_manifest(model: str | Path) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def open_executor(workers: int | None = None, scheduler: str | None = None) -> I
     elif count == 1:
         yield _ThisProcess()
     else:
-        with _processes(count) as executor:
+        with open_processes(count) as executor:
             yield executor
 
 
@@ -65,7 +65,7 @@ def open_dedicated(setup: Callable[..., object], arguments: Sequence[tuple[Any, 
     try:
         with ExitStack() as pools:
             for each in arguments:
-                threads.idle.put(pools.enter_context(_processes(1, setup, each)))
+                threads.idle.put(pools.enter_context(open_processes(1, setup, each)))
             yield threads
     finally:
         threads.shutdown(cancel_futures=True)
@@ -155,7 +155,7 @@ class _Dispatcher(ThreadPoolExecutor):
 
 
 @contextmanager
-def _processes(
+def open_processes(
     count: int, setup: Callable[..., object] | None = None, arguments: tuple[Any, ...] = ()
 ) -> Iterator[Executor]:
     with _safe_import_path():

@@ -75,7 +75,7 @@ def model(tmp_path_factory):
 def dataset(tmp_path_factory):
     """Rows of 4,096 tokens with many different counts of samples and of targets, to provoke a compilation."""
     from cite_megatron.dataset.store.reader import LabelTrial
-    from cite_megatron.dataset.store.writer import write_token_dataset
+    from tests.dataset.ready_made import write_with_heldout
 
     root, generator = tmp_path_factory.mktemp("dataset"), np.random.default_rng(0)
 
@@ -84,10 +84,8 @@ def dataset(tmp_path_factory):
         return [generator.integers(384, size=length).tolist() for length in lengths]
 
     trials = [LabelTrial(ids, [5, 9], [7], number % 2 == 0) for number, ids in enumerate(samples(4))]
-    options = {"row_tokens": 4096, "source": {}, "heldout": samples(12), "trials": trials}
-    tokenizer = write_tiny_tokenizer(root / "tokenizer")
-    write_token_dataset(root / "dataset", "aware", samples(200), tokenizer=tokenizer, **options)
-    return root / "dataset"
+    heldout, tokenizer = samples(12), write_tiny_tokenizer(root / "tokenizer")
+    return write_with_heldout(root / "dataset", samples(200), heldout, trials, tokenizer, 4096)
 
 
 @pytest.fixture

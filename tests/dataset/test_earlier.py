@@ -13,7 +13,7 @@ from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.verify import verify_dataset
 from cite_megatron.errors import InputError
 from cite_megatron.settings import from_dict
-from tests.dataset import made
+from tests.dataset import made, oracles
 
 STORED = Path(__file__).parents[1] / "compatibility" / "stored"
 
@@ -60,7 +60,12 @@ def test_an_earlier_dataset_trains_and_the_run_holds_it(release, tmp_path):
 
     stored, run = shutil.copytree(STORED / release, tmp_path / release), tmp_path / "run"
     (folder,) = stored.glob("study/datasets/*/")
-    train_model(TrainConfig(model=stored / "base", data=folder, output=run, steps=1, batch_rows=2))
+    spans, decode = Dataset.open(folder).label_spans("aware"), oracles.decoder(stored / "base")
+    samples = zip(oracles.read_samples(folder, "aware"), spans, strict=True)
+    labels = [decode(ids[start:stop]) for ids, [(start, stop)] in samples]
+    assert labels == [row["label"] for row in oracles.read_table(folder, "aware")]
+    settings = {"steps": 1, "batch_rows": 2, "label_weight": 5}
+    train_model(TrainConfig(model=stored / "base", data=folder, output=run, **settings))
     (run / "manifest.json").unlink()
     with pytest.raises(InputError, match=f"the unfinished run {run} needs it"):
         build_dataset(stored / "papers", folder, BuildConfig(tokenizer=stored / "base", pairs=2), workers=1)

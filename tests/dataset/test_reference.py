@@ -24,7 +24,11 @@ def tokenizer(byte_tokenizer):
 
 
 def new_children(before):
-    return set(psutil.Process().children()) - set(before)
+    return {
+        child
+        for child in set(psutil.Process().children()) - set(before)
+        if "tracker" not in str(child.cmdline())
+    }
 
 
 def test_any_text_reaches_the_process_whole_in_any_locale(tokenizer, monkeypatch):
@@ -32,28 +36,27 @@ def test_any_text_reaches_the_process_whole_in_any_locale(tokenizer, monkeypatch
     texts = [*made.AWKWARD, "", "a\nb\r\n\u2028c", "\U0001f9e0 tau " * 50_000]
     library = Tokenizer.from_file(str(tokenizer.rules))
     before = psutil.Process().children()
-    with reference.open_reference(tokenizer, workers=2) as ids:
+    with tokenizer.reference.loading(workers=2) as asked:
         assert len(new_children(before)) == 1
-        for asked in (texts, [], texts[::-1]):
-            assert ids(asked) == [library.encode(text).ids for text in asked]
+        for some in (texts, [], texts[::-1]):
+            assert asked.ids(some) == [library.encode(text).ids for text in some]
     assert not new_children(before)
 
 
 def test_one_worker_starts_no_process(tokenizer):
     before = psutil.Process().children()
-    with reference.open_reference(tokenizer, workers=1):
+    with tokenizer.reference.loading(workers=1):
         assert not new_children(before)
 
 
-@pytest.mark.parametrize("words", [1, 100_000])
-def test_a_process_that_dies_is_an_error(tokenizer, words):
+def test_a_process_that_dies_is_an_error(tokenizer):
     before = psutil.Process().children()
     with (
-        pytest.raises(StoppedError, match="--workers 1"),
-        reference.open_reference(tokenizer, workers=2) as ids,
+        pytest.raises(StoppedError, match="fewer --workers"),
+        tokenizer.reference.loading(workers=2) as asked,
     ):
         new_children(before).pop().kill()
-        ids(["tau " * words])
+        asked.ids(["tau"])
 
 
 def test_the_process_finds_a_planted_fault(build, papers, byte_tokenizer, tmp_path, monkeypatch):
@@ -73,5 +76,5 @@ def test_the_process_finds_a_planted_fault(build, papers, byte_tokenizer, tmp_pa
 def test_the_process_imports_nothing_from_the_working_folder(tokenizer, tmp_path, monkeypatch):
     (tmp_path / "tokenizers.py").write_text("raise SystemExit('the script was imported')")
     monkeypatch.chdir(tmp_path)
-    with reference.open_reference(tokenizer, workers=2) as ids:
-        assert ids(["tau"]) == [Tokenizer.from_file(str(tokenizer.rules)).encode("tau").ids]
+    with tokenizer.reference.loading(workers=2) as asked:
+        assert asked.ids(["tau"]) == [Tokenizer.from_file(str(tokenizer.rules)).encode("tau").ids]

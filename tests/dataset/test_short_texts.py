@@ -52,6 +52,38 @@ def test_label_spans_hold_the_label_and_nothing_else(build, any_tokenizer, pair)
     assert dataset.label_spans("unaware").shape == (200, 0, 2)
 
 
-def test_a_label_that_touches_the_text_has_no_span(build):
+@pytest.mark.parametrize(
+    ("size", "row_tokens", "further"),
+    [(4, 200, "\nThen: {next}\n{label}"), (3, 4096, "\n{next} So: {label}")],
+)
+def test_each_label_of_a_chain_has_its_span(build, corpus, any_tokenizer, size, row_tokens, further):
+    template = {"further": further, "linked_reverse": "Backwards"}
+    folder = build(
+        tokenizer=any_tokenizer, pairs=60, papers_per_sample=size, row_tokens=row_tokens, template=template
+    )
+    decode, spans = oracles.decoder(any_tokenizer), Dataset.open(folder).label_spans("aware")
+    assert spans.shape == (60, size - 1, 2) and (spans[:, 1:, 0] > spans[:, :-1, 1]).all()
+    samples, rows = oracles.read_samples(folder, "aware"), oracles.read_table(folder, "aware")
+    for ids, places, row in zip(samples, spans, rows, strict=True):
+        for start, stop in places:
+            assert decode(ids[start:stop]).strip() == row["label"]
+            assert row["label"] not in decode(ids[start + 1 : stop]) + "|" + decode(ids[start : stop - 1])
+    verify_dataset(folder, corpus, samples=None)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"template": {"pair": "{first} {second}{label}"}},
+        {"template": {"further": "|{next} {label}"}, "papers_per_sample": 3},
+    ],
+)
+def test_a_label_that_touches_the_text_has_no_span(build, settings):
     with pytest.raises(UnsupportedError, match="a space or a line break"):
-        Dataset.open(build(template={"pair": "{first} {second}{label}"})).label_spans("aware")
+        Dataset.open(build(**settings)).label_spans("aware")
+
+
+def test_spans_are_read_without_the_tokenizer(build):
+    folder = build()
+    (folder / "tokenizer.json").unlink()
+    assert Dataset.open(folder).label_spans("aware").shape == (400, 1, 2)

@@ -68,7 +68,7 @@ def test_text_that_spells_a_special_token_stays_text(build, papers, any_tokenize
 
 @pytest.mark.parametrize(
     ("name", "begin", "end"),
-    [("Llama-3.2-3B-Instruct", (128000,), 128001), ("Phi-3.5-mini-instruct", (), 32000)],
+    [("Llama-3.2-3B-Instruct", [128000], 128001), ("Phi-3.5-mini-instruct", [], 32000)],
 )
 def test_instruct_models_end_a_text_and_not_a_turn(real_data, name, begin, end):
     tokenizer = load_tokenizer(real_data / "models" / name)

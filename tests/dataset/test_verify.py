@@ -7,7 +7,7 @@ from cite_megatron.dataset import build as build_module
 from cite_megatron.dataset.pairs.draws import Draws
 from cite_megatron.dataset.store import writer
 from cite_megatron.dataset.tokens.composer import Composer
-from cite_megatron.dataset.tokens.samples import Split
+from cite_megatron.dataset.tokens.samples import Samples, Split
 from cite_megatron.dataset.verify import verify_dataset
 from cite_megatron.errors import CiteMegatronError
 from tests.dataset import made
@@ -42,6 +42,10 @@ def _everyone(draw):
     return lambda self, allowed, count, seed: draw(self, np.ones_like(allowed), count, seed)
 
 
+def _earlier(spans):
+    return None if spans is None else spans - 1
+
+
 def _one_long_row(pack):
     return lambda lengths, *others: (pack(lengths, *others)[0], np.array([0, len(lengths)]))
 
@@ -65,6 +69,7 @@ def _other_texts(arm):
         (writer, "pack_rows", _one_long_row, "row 0 is empty or too long"),
         (Split, "arm", _other_texts, "not those of the other arms"),
         (Composer, "_between", lambda between: lambda *given: between(*given)[::-1], "not have the ids"),
+        (Samples, "label_spans", lambda spans: lambda *given: _earlier(spans(*given)), "its labels where"),
     ],
 )
 def test_a_planted_fault_is_found(build, corpus, monkeypatch, owner, name, plant, message):

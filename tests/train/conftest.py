@@ -9,6 +9,7 @@ import pytest
 from cite_megatron.dataset.store.reader import LabelTrial
 from cite_megatron.dataset.store.writer import write_token_dataset
 from cite_megatron.run.config import TrainConfig
+from tests.dataset.ready_made import write_with_heldout
 from tests.train.ranks import Ranks
 from tests.train.tiny import FAMILIES, write_tiny_model
 
@@ -56,8 +57,8 @@ def datasets(tmp_path_factory, models):
     root = tmp_path_factory.mktemp("datasets")
     contexts = random_samples(12, seed=2)
     trials = [LabelTrial(ids, [5 + n, 9], [200 + n, 7], n % 2 == 0) for n, ids in enumerate(contexts)]
-    heldout = random_samples(7, seed=1)
-    return {f: write_dataset(root / f, model, heldout=heldout, trials=trials) for f, model in models.items()}
+    parts = random_samples(40, seed=0), random_samples(7, seed=1), trials
+    return {f: write_with_heldout(root / f, *parts, model, ROW_TOKENS) for f, model in models.items()}
 
 
 @pytest.fixture(scope="session")

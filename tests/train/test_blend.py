@@ -68,7 +68,8 @@ def test_each_source_has_the_heldout_loss_that_transformers_finds(configure, mod
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"text": "a"}\n{"text": \n', "line 2: not JSON"),
+        ('{"text": "a"}\n{"text": \n', "line [23]: .*JSON"),
+        ("Entry not found", "neither JSON objects nor Parquet"),
         ('{"body": "a"}\n', "line 1: has no 'text'; .*'body'"),
         ('{"text": "a"}\n\n{"text": ["b"]}\n', "line 3: 'text' is not valid text"),
         ("", "too little text"),

@@ -8,7 +8,7 @@ from cite_megatron.dataset.build import build_dataset
 from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.errors import SettingsError
 from cite_megatron.train.loop import train_model
-from tests.dataset import made
+from tests.dataset import made, oracles
 from tests.train.oracles import curve, plain_loop
 
 
@@ -34,6 +34,33 @@ def test_the_last_line_counts_for_more(configure, models, pairs, tmp_path):
     assert curve(config) == approx(losses, abs=1e-4) and curve(config, "grad_norm") == approx(norms, rel=1e-3)
     with pytest.raises(SettingsError, match="started with label_weight=20.*, not 1"):
         train_model(configure(tmp_path / "run", data=pairs, steps=4))
+
+
+def test_every_label_of_a_chain_counts_for_more(configure, models, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(models["llama"])
+    build = BuildConfig(
+        tokenizer=str(models["llama"]), pairs=20, papers_per_sample=3, row_tokens=600, heldout_pairs=0
+    )
+    build_dataset(
+        made.write_corpus(tmp_path, made.make_papers(100, words=(1, 6))), tmp_path / "chains", build
+    )
+    sentences = [tokenizer.encode(sentence) for sentence in (oracles.LINKED, oracles.UNLINKED)]
+
+    def weights_of(sample):
+        weights = [1] * len(sample)
+        found = [
+            (at, len(ids))
+            for ids in sentences
+            for at in range(len(sample))
+            if sample[at : at + len(ids)] == ids
+        ]
+        for at, length in found:
+            weights[at : at + length] = [20] * length
+        assert len(found) == 2
+        return weights
+
+    train_model(config := configure(tmp_path / "run", data=tmp_path / "chains", steps=4, label_weight=20))
+    assert curve(config) == approx(plain_loop(config, weights_of=weights_of)[1], abs=1e-4)
 
 
 def test_an_arm_with_no_labels_trains_as_without_a_weight(configure, pairs, tmp_path):

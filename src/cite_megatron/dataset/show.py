@@ -1,7 +1,6 @@
 """Describes a dataset: its counts, the lengths of its samples, and a few of them decoded."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,9 @@ import numpy as np
 from cite_megatron.dataset.store.reader import WATCHED, Dataset
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.tokenizer import RULES, Tokenizer
+from cite_megatron.progress import printable
 
 _PERCENTILES = {"shortest": 0, "median": 50, "99%": 99, "longest": 100}
-# A paper's text must not be able to steer the terminal.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_dataset(path: str | Path, samples: int = 3, as_json: bool = False) -> str:
@@ -34,7 +32,7 @@ def show_dataset(path: str | Path, samples: int = 3, as_json: bool = False) -> s
                 f"-- sample {number}: {', '.join([*about, str(sample['tokens'])])} tokens",
                 sample["text"],
             ]
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))
+    return printable("\n".join(lines), keep="\n\t")
 
 
 def summary_text(manifest: dict[str, Any]) -> str:

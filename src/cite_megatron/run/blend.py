@@ -1,50 +1,41 @@
 """The sources of general text that a run mixes in. Text is tokenised once, into a Megatron dataset in the
 cache; a Megatron dataset is used where it lies."""
 
-import codecs
 import functools
 import itertools
-import json
 import re
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import filelock
 import numpy as np
 
-from cite_megatron.errors import DamagedError, InputError
-from cite_megatron.folders.cache import cache_entry
-from cite_megatron.folders.digests import (
-    Provenance,
-    checksum,
-    checksum_of,
-    digest,
-    fingerprint,
-    library_versions,
-)
+from cite_megatron.dataset.store.reader import Index
+from cite_megatron.dataset.tokens.chat import ChatEncoder, chat_fingerprint
+from cite_megatron.dataset.tokens.tokenizer import Tokenizer
+from cite_megatron.errors import InputError
+from cite_megatron.folders.cache import cached
+from cite_megatron.folders.digests import Provenance, checksum_of, digest, fingerprint, library_versions
 from cite_megatron.folders.files import files_under
-from cite_megatron.folders.results import MANIFEST, read_sealed, staged, write_sealed
+from cite_megatron.folders.results import read_manifest, staged, write_manifest
 from cite_megatron.progress import counted, log, progress
 from cite_megatron.run.config import Blend
+from cite_megatron.tables.delimited import is_text
+from cite_megatron.tables.rows import Row, format_of, stream_rows
+from cite_megatron.tables.streams import open_streams
 
 if TYPE_CHECKING:
-    from cite_megatron.dataset.tokens.tokenizer import Tokenizer
     from cite_megatron.processes import Processes
 
 _HELD_OUT_ONE_IN = 50
 _BLOCK_TOKENS = 16 << 20
 _KIND = "blend-cache"
 _TRAINING, _HELDOUT = "training", "heldout"
-_CLEAR_CACHE = "run `cite-megatron cache --clear`, and then the same command"
-
-BATCH_DOCUMENTS = 1024
-_MAX_LINE_BYTES = 64 << 20
+_BATCH_DOCUMENTS = 1024
 _DATA = re.compile(r".*\.((jsonl|ndjson|json)(\.(gz|zst|zstd|xz|bz2))?|parquet)", re.IGNORECASE)
 # What the Hub, the datasets library and Spark put beside the data.
 _DESCRIPTION = re.compile(
@@ -57,33 +48,30 @@ class BlendSource:
     name: str
     prefix: str  # of the .bin and .idx to train on
     heldout_prefix: str | None = None
-    checksum: str | None = None  # as `read_through` must find it, where we wrote the tokens
 
     def read_through(self, dtype: np.dtype, vocabulary: int, processes: "Processes") -> str:
         """A checksum of all the tokens, which must be the model's. The ranks share the reading."""
-        file = Path(f"{self.prefix}.bin")
 
         def read_share() -> list[str]:
-            blocks = _blocks(file, dtype)[processes.rank :: processes.count]
+            tokens = np.memmap(f"{self.prefix}.bin", dtype, "r")
+            starts = range(0, len(tokens), _BLOCK_TOKENS)[processes.rank :: processes.count]
+            blocks = (tokens[start : start + _BLOCK_TOKENS] for start in starts)
             return [checksum_of(within_vocabulary(block, vocabulary, self.prefix)) for block in blocks]
 
         in_order = itertools.chain(*itertools.zip_longest(*processes.each(read_share)))
-        found = fingerprint(list(filter(None, in_order)))
-        if self.checksum not in (None, found):
-            raise DamagedError(f"{file}: damaged; {_CLEAR_CACHE}")
-        return found
+        return fingerprint(list(filter(None, in_order)))
 
 
 def open_blend(
-    blend: Sequence[Blend], contents: list[str], tokenizer: "Tokenizer", model: Path
+    blend: Sequence[Blend], contents: list[str], tokenizer: Tokenizer, model: Path
 ) -> list[BlendSource]:
     """`contents` are their fingerprints, and the chat template in `model` writes the conversations."""
     names = [Path(source.data).name.split(".")[0] or "text" for source in blend]
     sources = []
     for number, (source, name, content) in enumerate(zip(blend, names, contents, strict=True), 1):
         name = name if names.count(name) == 1 else f"{name}-{number}"
-        if text_files(source):
-            if others := passed_over(source):
+        if _text_files(source):
+            if others := _passed_over(source):
                 log.info("blend: not data, and so not read: %s", ", ".join(map(str, others)))
             sources.append(_tokenised(source, name, content, tokenizer, model))
         else:
@@ -93,11 +81,9 @@ def open_blend(
 
 def blend_fingerprint(source: Blend, model: Path | None = None) -> str:
     """Of the content, wherever it lies, and for conversations of the chat template in the `model` folder."""
-    from cite_megatron.dataset.tokens.chat import chat_fingerprint
-
-    if files := text_files(source):
-        column = column_of(source, files)
-        first = next((value for file in files for _, value in documents(file, column)), None)
+    if files := _text_files(source):
+        column = _column_of(source, files)
+        first = next((value for file in files for _, value in _documents(file, column)), None)
         chat = [chat_fingerprint(model)] if model and isinstance(first, list) else []
         return fingerprint([[digest(file) for file in files], column, *chat])
     prefix = _megatron_prefix(source)
@@ -114,7 +100,7 @@ def within_vocabulary(tokens: np.ndarray, vocabulary: int, prefix: object) -> np
     return tokens
 
 
-def text_files(source: Blend) -> list[Path]:
+def _text_files(source: Blend) -> list[Path]:
     """None of a Megatron dataset. A file in a folder that is neither data nor its description is refused."""
     path = Path(source.data).expanduser()
     if Path(f"{path}.idx").is_file():
@@ -132,8 +118,8 @@ def text_files(source: Blend) -> list[Path]:
     return files
 
 
-def passed_over(source: Blend) -> list[Path]:
-    """What a source's folder holds beside its `text_files`: descriptions, and hidden files and folders."""
+def _passed_over(source: Blend) -> list[Path]:
+    """What a source's folder holds beside its `_text_files`: descriptions, and hidden files and folders."""
     path = Path(source.data).expanduser()
     files = files_under(path) if path.is_dir() else []
     folders = {folder for file in files for folder in file.relative_to(path).parents}
@@ -141,7 +127,7 @@ def passed_over(source: Blend) -> list[Path]:
     return sorted({*hidden, *(file for file in files if _DESCRIPTION.fullmatch(file.name))})
 
 
-def column_of(source: Blend, files: list[Path]) -> str:
+def _column_of(source: Blend, files: list[Path]) -> str:
     """A `text` beside `messages` is mostly the same conversation with its turn markers spelled out."""
     if source.column is not None:
         return source.column
@@ -149,10 +135,8 @@ def column_of(source: Blend, files: list[Path]) -> str:
     return "messages" if "messages" in first else "text"
 
 
-def documents(file: Path, column: str) -> Iterator[tuple[str, str | list[Any]]]:
+def _documents(file: Path, column: str) -> Iterator[tuple[str, str | list[Any]]]:
     """Each text or conversation, with its place. Those that are null or blank are left out."""
-    from cite_megatron.tables.delimited import is_text
-
     for place, record in _records(file, column):
         if column not in record:
             others = ", ".join(map(repr, record))[:200] or "none"
@@ -167,11 +151,6 @@ def documents(file: Path, column: str) -> Iterator[tuple[str, str | list[Any]]]:
                 raise InputError(f"{place}: {column!r} is not valid text; fix it, or give another `column`")
 
 
-def _blocks(file: Path, dtype: np.dtype) -> list[np.ndarray]:
-    tokens = np.memmap(file, dtype, "r")
-    return [tokens[start : start + _BLOCK_TOKENS] for start in range(0, len(tokens), _BLOCK_TOKENS)]
-
-
 def _megatron_prefix(source: Blend) -> str:
     prefix = str(Path(source.data).expanduser()).removesuffix(".bin").removesuffix(".idx")
     if not (Path(f"{prefix}.bin").is_file() and Path(f"{prefix}.idx").is_file()):
@@ -182,36 +161,25 @@ def _megatron_prefix(source: Blend) -> str:
     return prefix
 
 
-def _tokenised(source: Blend, name: str, content: str, tokenizer: "Tokenizer", model: Path) -> BlendSource:
-    from cite_megatron.dataset.tokens.chat import chat_fingerprint
-
+def _tokenised(source: Blend, name: str, content: str, tokenizer: Tokenizer, model: Path) -> BlendSource:
     provenance = Provenance(
-        inputs={
-            "text": content,
-            "tokenizer": tokenizer.fingerprint,
-            "chat": chat_fingerprint(model),
-        },
+        inputs={"text": content, "tokenizer": tokenizer.fingerprint, "chat": chat_fingerprint(model)},
         versions={"blend": 1, **library_versions("tokenizers")},
     )
-    folder = cache_entry("blend", provenance.key)
-    with filelock.FileLock(folder.with_suffix(".lock")):  # one rank writes, and the others wait
-        if not (folder / MANIFEST).exists():
-            with staged(folder, _KIND) as unfinished:
-                _write_tokens(source, tokenizer, model, unfinished)
-    manifest = read_sealed(folder, _KIND, _CLEAR_CACHE)
-    for file, expected in manifest["files"].items():
-        if not (folder / file).is_file() or checksum(folder / file) != expected:
-            raise DamagedError(f"{folder / file}: missing or damaged; {_CLEAR_CACHE}")
-    heldout = str(folder / _HELDOUT) if manifest["documents"][_HELDOUT] else None
-    return BlendSource(name, str(folder / _TRAINING), heldout, manifest["tokens"])
+
+    def make(entry: Path) -> None:
+        with staged(entry, _KIND) as unfinished:
+            _write_tokens(source, tokenizer, model, unfinished)
+
+    folder = cached("blend", provenance.key, make)
+    heldout = str(folder / _HELDOUT) if read_manifest(folder)["documents"][_HELDOUT] else None
+    return BlendSource(name, str(folder / _TRAINING), heldout)
 
 
-def _write_tokens(source: Blend, tokenizer: "Tokenizer", model: Path, folder: Path) -> None:
+def _write_tokens(source: Blend, tokenizer: Tokenizer, model: Path, folder: Path) -> None:
     """A document is held out by its text alone, so its copies are too, and every run holds out the same."""
-    from cite_megatron.dataset.store.reader import Index
-
-    files = text_files(source)
-    column = column_of(source, files)
+    files = _text_files(source)
+    column = _column_of(source, files)
     lengths = {part: array("i") for part in (_TRAINING, _HELDOUT)}
     with ExitStack() as opened:
         streams = {part: opened.enter_context((folder / f"{part}.bin").open("wb")) for part in lengths}
@@ -225,29 +193,20 @@ def _write_tokens(source: Blend, tokenizer: "Tokenizer", model: Path, folder: Pa
         Index(tokenizer.dtype, np.array(each), np.arange(len(each) + 1)).write(folder / f"{part}.idx")
     counts = {part: len(each) for part, each in lengths.items()}
     log.info("%s: %s, and %d held out", source.data, counted(counts[_TRAINING], "document"), counts[_HELDOUT])
-    tokens = folder / f"{_TRAINING}.bin"
-    body = {
-        "documents": counts,
-        "tokens": fingerprint([checksum_of(block) for block in _blocks(tokens, tokenizer.dtype)]),
-        "files": {file.name: checksum(file) for file in sorted(folder.iterdir()) if file != tokens},
-    }
-    write_sealed(folder, _KIND, body)
+    write_manifest(folder, _KIND, {"documents": counts})
 
 
 def _encoded(
-    name: str, files: list[Path], column: str, tokenizer: "Tokenizer", model: Path
+    name: str, files: list[Path], column: str, tokenizer: Tokenizer, model: Path
 ) -> Iterator[tuple[str, list[int]]]:
     """Each document's text and ids. A conversation's text is the same whatever the template."""
-    from cite_megatron.dataset.tokens.chat import ChatEncoder
-    from cite_megatron.dataset.tokens.encoder import Encoder
-
-    encoder, chat = Encoder(tokenizer, fast=False), functools.cache(lambda: ChatEncoder(model))
+    chat = functools.cache(lambda: ChatEncoder(model))
     with progress(f"tokenising {name}", len(files)) as advance:
         for file in files:
-            found = documents(file, column)
-            while batch := list(itertools.islice(found, BATCH_DOCUMENTS)):
+            found = _documents(file, column)
+            while batch := list(itertools.islice(found, _BATCH_DOCUMENTS)):
                 texts = [value for _, value in batch if isinstance(value, str)]
-                yield from zip(texts, encoder.sample_ids(texts), strict=True)
+                yield from zip(texts, map(tokenizer.sample, tokenizer.reference.ids(texts)), strict=True)
                 if chats := [(value, place) for place, value in batch if isinstance(value, list)]:
                     ids = chat().encode([chat().render(*each) for each in chats])
                     said = (ascii([message.get("content") for message in each]) for each, _ in chats)
@@ -255,41 +214,10 @@ def _encoded(
             advance(1)
 
 
-def _records(file: Path, column: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    return _parquet_records(file, column) if file.suffix.lower() == ".parquet" else _json_records(file)
-
-
-def _json_records(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    from cite_megatron.tables.streams import open_streams
-
-    for stream in open_streams(file):
-        for number, line in enumerate(iter(partial(stream.file.readline, _MAX_LINE_BYTES), b""), 1):
-            if not line.removeprefix(codecs.BOM_UTF8).strip():
-                continue
-            try:
-                record = json.loads(line.decode("utf-8-sig"))
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise InputError(
-                    f"{file}, line {number}: not JSON of one object in UTF-8, or over "
-                    f"{_MAX_LINE_BYTES >> 20} MiB; give one object on each line"
-                )
-            yield f"{file}, line {number}", record
-
-
-def _parquet_records(file: Path, column: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Only `column` is read. Without it, the one record has the names of the others."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        with pq.ParquetFile(file) as table:
-            if column not in table.schema_arrow.names:
-                yield str(file), dict.fromkeys(table.schema_arrow.names)
-                return
-            batches = table.iter_batches(BATCH_DOCUMENTS, columns=[column])
-            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{file}, row {number}", record
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{file}: cannot be read ({' '.join(str(error).split())}); fetch it again") from None
+def _records(file: Path, column: str) -> Iterator[Row]:
+    with closing(open_streams(file)) as streams:
+        for stream in streams:
+            # The one line of a failed download would pass for a table's header, with no rows.
+            if format_of(stream) == "delimited" and (stream.start or file.suffix.lower() == ".parquet"):
+                raise InputError(f"{stream.name}: holds neither JSON objects nor Parquet; fetch it again")
+            yield from stream_rows(stream, only=column)

@@ -18,6 +18,7 @@ from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.errors import InputError
 from cite_megatron.progress import log
 from cite_megatron.tables.delimited import Table, is_text
+from cite_megatron.tables.rows import format_of
 from cite_megatron.tables.streams import Stream, open_streams
 
 MAX_JSON_BYTES = 1 << 30
@@ -90,7 +91,7 @@ def read_exclusions(file: Path) -> tuple[str, list[str]]:
     try:
         with closing(open_streams(file)) as streams:
             for stream in streams:
-                is_json = stream.head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
+                is_json = format_of(stream) == "json"
                 kind, found = _read_json(stream) if is_json else ("ids", _read_table(stream))
                 ids += clean_ids(found).to_pylist()
     except SpoiltId as error:
@@ -129,6 +130,7 @@ def _within(column: pa.ChunkedArray, least: int | None, most: int | None) -> np.
 
 
 def _read_json(stream: Stream) -> tuple[str, list[str]]:
+    """Whole, since a PubMedQA file is one object, and far larger than a row may be."""
     content = bytearray()
     while block := stream.file.read(1 << 24):
         content += block
@@ -160,7 +162,6 @@ def _read_table(stream: Stream) -> list[str]:
         return [spelled_as(kind, cells[at]) for _, cells in table.rows() for at, kind in columns if cells[at]]
     # With no header every cell is an id, which suits one to a line and a pasted list alike.
     rows = [cells for _, cells in table.rows() if not cells[0].startswith("#")]
-    clean_ids(
-        [",".join(cells) for cells in rows if len(cells) > 1]
-    )  # refuses 12,345,678, which may be one id
+    # This refuses 12,345,678, which may be one id.
+    clean_ids([",".join(cells) for cells in rows if len(cells) > 1])
     return [id for cells in rows for id in cells if id and not _PREFIX.fullmatch(id)]

@@ -1,7 +1,5 @@
 """Finds unlinked pairs that are as close in topic as linked ones, and sums up how alike each kind is."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from cite_megatron.corpus.store import Corpus, Shard
 from cite_megatron.dataset.columns import Ragged, as_strings, buffers
 from cite_megatron.dataset.config import MatchConfig
 from cite_megatron.progress import progress
+from cite_megatron.workers import read_ahead
 
 NodePairs = NDArray[np.uint32]
 
@@ -31,10 +30,10 @@ class Matcher:
         shards = [shard for shard in corpus.shards if shard.papers]
         counted = shards[:: max(1, corpus.papers // _RARITY_PAPERS)]
         with progress("indexing topics", sum(shard.papers for shard in counted) + corpus.papers) as advance:
-            for shard, texts, headings in _read_ahead(counted):
+            for shard, texts, headings in read_ahead(_read, counted):
                 self._vectors.count(texts, headings, threads)
                 advance(shard.papers)
-            for shard, texts, headings in _read_ahead(shards):
+            for shard, texts, headings in read_ahead(_read, shards):
                 self._vectors.add(shard.first_node, texts, headings, threads)
                 advance(shard.papers)
 
@@ -84,15 +83,6 @@ def _auc(positive: NDArray[np.float32], negative: NDArray[np.float32]) -> float:
     ordered = np.sort(negative)
     below_twice = ordered.searchsorted(positive, "left") + ordered.searchsorted(positive, "right")
     return float(below_twice.mean() / (2 * len(negative)))
-
-
-def _read_ahead(shards: Sequence[Shard]) -> Iterator[tuple[Shard, Ragged, Ragged]]:
-    """Reads the next shard, and no more, while the caller works on this one."""
-    with ThreadPoolExecutor(1) as reader:
-        pending = [reader.submit(_read, shard) for shard in shards[:1]]
-        for number in range(1, len(shards) + 1):
-            pending += [reader.submit(_read, shard) for shard in shards[number : number + 1]]
-            yield pending.pop(0).result()
 
 
 def _read(shard: Shard) -> tuple[Shard, Ragged, Ragged]:

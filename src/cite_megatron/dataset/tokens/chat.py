@@ -14,7 +14,7 @@ from typing import Any
 import tokenizers
 
 from cite_megatron.dataset.tokens.tokenizer import is_special, load_with_transformers
-from cite_megatron.errors import InputError
+from cite_megatron.errors import InputError, one_line
 from cite_megatron.folders.digests import digest, fingerprint
 
 _DATE = datetime(2024, 7, 26)  # the one that Llama 3's template falls back on
@@ -60,7 +60,7 @@ class ChatEncoder:
             text = self._loaded.apply_chat_template(hidden, chat_template=template, tokenize=False)
             text.encode()  # half a surrogate pair
         except Exception as error:  # a template may raise anything
-            cause = " ".join(str(error).split())[:200]
+            cause = one_line(error)
             raise InputError(f"{place}: the chat template cannot take this conversation: {cause}") from None
         for message in hidden:
             # A template may trim a message, or drop its reasoning, so only its last word is looked for.

@@ -5,6 +5,7 @@ alone can say which ids a model expects. It also imports torch if it can, which 
 as a program, this module hides torch from it.
 """
 
+import functools
 import gc
 import json
 import os
@@ -21,14 +22,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from cite_megatron.dataset.tokens.reference import Reference
-from cite_megatron.errors import InputError
-from cite_megatron.folders.cache import cache_entry
+from cite_megatron.errors import InputError, one_line
+from cite_megatron.folders.cache import cached
 from cite_megatron.folders.digests import checksum, checksum_of, fingerprint
-from cite_megatron.folders.files import naming
 from cite_megatron.folders.results import FORMAT_VERSIONS
 from cite_megatron.hub import fetch_model
 from cite_megatron.workers import open_threads
@@ -122,7 +121,7 @@ def load_with_transformers(source: Path) -> Any:
             return transformers.TokenizersBackend.from_pretrained(source)
         loaded = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the Rust library raises plain Exception for a malformed file
-        raise InputError(f"transformers cannot read it ({' '.join(str(error).split())[:200]})") from None
+        raise InputError(f"transformers cannot read it ({one_line(error)})") from None
     finally:
         transformers.logging.set_verbosity(verbosity)
     if not hasattr(loaded, "backend_tokenizer"):
@@ -139,11 +138,7 @@ def _load(name: str, source: Path, cache: str | Path | None) -> Tokenizer:
     files = [source] if source.is_file() else sorted({f for pattern in _FILES for f in source.glob(pattern)})
     contents = {file.name: checksum(file) for file in files}
     key = fingerprint([contents, version("transformers"), FORMAT_VERSIONS["token-cache"]])
-    folder = cache_entry("tokenizers", key, cache)
-    if not _is_whole(folder):
-        with filelock.FileLock(folder.with_suffix(".lock")), naming(folder):
-            if not _is_whole(folder):
-                _prepare(name, source, folder)
+    folder = cached("tokenizers", key, functools.partial(_prepare, name, source), cache)
     return Tokenizer.from_facts(folder, json.loads((folder / FACTS).read_bytes()))
 
 
@@ -152,13 +147,6 @@ def _locate(name: str) -> Path:
     if source.is_dir() and not any(file for pattern in _VOCABULARIES for file in source.glob(pattern)):
         raise InputError(f"{name}: holds no tokenizer.json or tokenizer.model; give a model's folder")
     return source
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        return (folder / "checksums").read_text() == _checksums(folder)
-    except (FileNotFoundError, UnicodeDecodeError):
-        return False
 
 
 def _prepare(name: str, source: Path, folder: Path) -> None:
@@ -173,11 +161,6 @@ def _prepare(name: str, source: Path, folder: Path) -> None:
                 raise InputError((child.stderr.strip() or "reading it was stopped").splitlines()[-1])
     except InputError as error:
         raise InputError(f"{name}: cannot use this tokenizer: {error}") from None
-    (folder / "checksums").write_text(_checksums(folder))
-
-
-def _checksums(folder: Path) -> str:
-    return "\n".join(checksum(folder / name) for name in (FACTS, FAST_RULES, RULES))
 
 
 def _write_rules(source: Path, folder: Path) -> None:
