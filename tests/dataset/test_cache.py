@@ -72,7 +72,7 @@ def test_a_revised_paper_is_not_served_from_the_cache(build, papers, byte_tokeni
 def test_damage_anywhere_in_the_cache_is_repaired(build, cache):
     right = oracles.contents(build(cache=str(cache)))
     rng = random.Random(0)
-    for pattern in ("*.arrow", "*.arrow", "tokenizer.json", "fast.json", "facts.json", "checksums"):
+    for pattern in ("*.arrow", "*.arrow", "tokenizer.json", "fast.json", "facts.json", ".digests.json"):
         for damage in (made.flip_a_bit, made.cut_short):
             (file,) = cache.rglob(pattern)
             damage(file, rng)
