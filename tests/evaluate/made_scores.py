@@ -3,8 +3,7 @@
 import numpy as np
 
 from cite_megatron.evaluate.config import PAPER_TASKS
-from cite_megatron.evaluate.measures import summarize
-from cite_megatron.evaluate.scores import write_scores
+from cite_megatron.evaluate.scores import summarize, write_scores
 from cite_megatron.folders.results import staged
 
 SIZES = dict(zip(PAPER_TASKS, (500, 4183, 1273, 135, 265, 144, 173, 100, 272), strict=True))

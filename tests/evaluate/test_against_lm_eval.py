@@ -14,7 +14,7 @@ from cite_megatron.evaluate import lm_tasks, tasks
 from cite_megatron.evaluate.config import PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.encoding import ChoiceEncoder
 from cite_megatron.evaluate.harness import evaluate_model
-from cite_megatron.evaluate.other_tasks import _manager
+from cite_megatron.evaluate.questions import _manager
 from tests.conftest import REAL_DATA
 from tests.evaluate.lm_eval_command import run_lm_eval, write_definitions
 from tests.evaluate.made_tasks import write_task_data

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cite_megatron.cli.app import main
-from cite_megatron.errors import CiteMegatronError
+from cite_megatron.errors import CiteMegatronError, InputError
 from cite_megatron.evaluate.config import HELDOUT_TASKS, PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.harness import evaluate_model
 from cite_megatron.evaluate.scorer import Scorer, choose_devices
@@ -119,6 +119,14 @@ def test_a_stopped_evaluation_scores_no_question_twice(model, task_data, tmp_pat
     evaluate_model(other, copy, config)
     evaluate_model(other, tmp_path / "fresh", config)
     assert Scores.open(copy).outcomes == Scores.open(tmp_path / "fresh").outcomes
+
+
+def test_another_models_scores_are_not_replaced(model, config, tmp_path):
+    evaluate_model(model, tmp_path / "scores", config)
+    before = contents(tmp_path / "scores")
+    with pytest.raises(InputError, match="holds the scores of another model"):
+        evaluate_model(write_tiny_model(tmp_path / "other", seed=1), tmp_path / "scores", config)
+    assert contents(tmp_path / "scores") == before
 
 
 def test_no_file_of_the_users_is_lost_among_scores(model, config, task_data, tmp_path):

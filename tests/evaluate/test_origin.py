@@ -13,7 +13,7 @@ import cite_megatron as cm
 from cite_megatron.evaluate.config import EvalConfig
 from cite_megatron.evaluate.encoding import ChoiceEncoder
 from cite_megatron.evaluate.origin import model_digest
-from cite_megatron.evaluate.provenance import scores_provenance
+from cite_megatron.evaluate.questions import scores_provenance
 from cite_megatron.evaluate.scorer import Scorer, scorers
 from cite_megatron.evaluate.scores import Scores
 from tests.evaluate.lm_eval_command import write_definitions

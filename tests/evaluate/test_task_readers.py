@@ -15,7 +15,6 @@ import pytest
 import scipy.stats
 
 from cite_megatron.errors import CiteMegatronError
-from cite_megatron.evaluate import task_files
 from cite_megatron.evaluate.config import PAPER_TASKS, PUBLISHED_SIZES, EvalConfig
 from cite_megatron.evaluate.task_readers import read_split
 from tests.evaluate.made_scores import SIZES
@@ -79,9 +78,9 @@ def test_a_home_folder_may_be_written_with_a_tilde(task_data, monkeypatch):
     assert scored("medmcqa", f"~/{task_data.name}") == scored("medmcqa", task_data)
 
 
-def test_mmlu_typed_with_spaces_after_commas(tmp_path):
-    (tmp_path / "anatomy_test.csv").write_text('Which?, one, "two, too", three, four, B\n   \n')
-    expected = {"question": "Which?", "choices": ["one", "two, too", "three", "four"], "answer": 1}
+def test_a_space_round_an_mmlu_choice_is_part_of_it(tmp_path):
+    (tmp_path / "anatomy_test.csv").write_text('Which?, one,"two, too",three ,four,B\n')
+    expected = {"question": "Which?", "choices": [" one", "two, too", "three ", "four"], "answer": 1}
     assert scored("mmlu_anatomy", tmp_path) == [expected]
 
 
@@ -119,13 +118,14 @@ def test_a_faulty_question_is_refused_by_place(task, change, message, own_task_d
     [
         ("medmcqa", b"", "test split of medmcqa is empty"),
         ("medmcqa", b'{"question": "x"}', "line 1: has no cop"),
-        ("medmcqa", b"\n\n<html>", "line 3: not valid JSON"),
+        ("medmcqa", b"\n\n{<html> is no JSON at all}", "line 3: not valid JSON"),
         ("medmcqa", b"[" * 100_000, "too deep"),
-        ("medmcqa", "é".encode("cp1252"), "not UTF-8"),
+        ("medmcqa", '{"cop": 1, "question": "é"}'.encode("cp1252"), "line 1: question .* not text in UTF-8"),
         ("pubmedqa", b"{}", "lacks PMID"),
         ("pubmedqa", b"[]", "expected one JSON object"),
         ("mmlu_anatomy", b"q,a,b,c,d,A\nq,a,b,c,d,E\n", "line 2: answer is 'E'"),
         ("mmlu_anatomy", b"q,a,b,c,d,A\nq,a,b,c,d,A\nq,a,b,c,A\n", "line 3: not the six cells"),
+        ("mmlu_anatomy", b'q, a, "b, too", c, d, A\n', "line 1: has a space after each comma"),
         ("mmlu_anatomy", b"Title,,,,,\nq,a,b,c,d,A\n", "line 1: .*remove the line if it is not a question"),
         ("mmlu_anatomy", b"question,choices,answer\nq,abcd,A\n", "the header must name question, A, B"),
         (
@@ -142,7 +142,7 @@ def test_a_faulty_file_is_refused(task, content, message, own_task_data):
         scored(task, own_task_data)
 
 
-def test_missing_doubled_cut_and_huge_files_are_refused(own_task_data, monkeypatch):
+def test_missing_doubled_cut_and_huge_files_are_refused(own_task_data):
     with pytest.raises(CiteMegatronError, match="no such folder"):
         scored("medmcqa", own_task_data / "nowhere")
     with pytest.raises(CiteMegatronError, match="found no PubMedQA ori_pqal.json"):
@@ -155,11 +155,10 @@ def test_missing_doubled_cut_and_huge_files_are_refused(own_task_data, monkeypat
     packed = gzip.compress(file.read_bytes())
     file = file.rename(file.with_suffix(".json.gz"))
     file.write_bytes(packed[:-20])
-    with pytest.raises(CiteMegatronError, match="damaged or cut gzip"):
+    with pytest.raises(CiteMegatronError, match="damaged|cut"):
         scored("medmcqa", own_task_data)
-    monkeypatch.setattr(task_files, "FILE_BYTES", 1 << 20)
-    file.write_bytes(gzip.compress(bytes(1 << 20)) * 5000)
-    with pytest.raises(CiteMegatronError, match="larger than the 1 MiB"):
+    file.write_bytes(gzip.compress(b"{" + b" " * (1 << 20)) + gzip.compress(b" " * (1 << 20)) * 5000)
+    with pytest.raises(CiteMegatronError, match="over 32 MiB|inflates to over"):
         scored("medmcqa", own_task_data)
 
 

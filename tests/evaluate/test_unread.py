@@ -10,11 +10,10 @@ import cite_megatron as cm
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.evaluate import lm_tasks
 from cite_megatron.evaluate.config import HELDOUT_TASKS, EvalConfig
-from cite_megatron.evaluate.origin import loadable_model
+from cite_megatron.evaluate.origin import loadable_model, read_papers
 from cite_megatron.evaluate.probes import HeldoutPapers
-from cite_megatron.evaluate.provenance import scores_provenance
+from cite_megatron.evaluate.questions import scores_provenance
 from cite_megatron.evaluate.scores import Scores
-from cite_megatron.evaluate.unread import read_papers
 from tests.evaluate.made_tasks import write_json_lines
 from tests.made_readers import QUIET, build, original, papers_in
 

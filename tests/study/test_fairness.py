@@ -6,7 +6,7 @@ import pytest
 
 from cite_megatron import StudyConfig
 from cite_megatron.run.config import run_rows, run_steps
-from cite_megatron.study.fairness import Yardstick, comparisons
+from cite_megatron.study.recipes import Yardstick, comparisons
 
 GIVEN = {"model": "m", "output": "o", "inputs": "papers", "build": {"pairs": 1000}}
 

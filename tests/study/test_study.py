@@ -19,7 +19,8 @@ from cite_megatron import CiteMegatronError, StudyConfig, build_dataset, load_co
 from cite_megatron.cli.app import app
 from cite_megatron.folders.results import locked
 from cite_megatron.run.config import TrainSettings
-from cite_megatron.study import launch, plan, steps
+from cite_megatron.study import dry_run, steps
+from cite_megatron.study.steps import run_stage
 from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.evaluate.made_tasks import write_task_data
 from tests.study.studies import printed, report_of, results, start_of, steps_done, steps_of
@@ -86,7 +87,7 @@ def test_an_unfinished_study_has_a_report_that_says_so(copy, study_file, monkeyp
     def run_all_but_one(stage, config):
         if stage.output.name.startswith("aware-seed1"):
             raise KeyboardInterrupt
-        launch.run_stage(stage, config)
+        run_stage(stage, config)
 
     (copy / "manifest.json").unlink()
     monkeypatch.setattr(steps, "run_stage", run_all_but_one)
@@ -335,7 +336,7 @@ def test_a_dry_run_refuses_what_the_corpus_cannot_give_or_says_that_it_did_not_l
     elsewhere = [f"inputs={tmp_path / 'papers'}", f"output={tmp_path / 'study'}"]
     with pytest.raises(CiteMegatronError, match="repeats"):
         printed(capsys, *too_much, *elsewhere)
-    monkeypatch.setattr(plan, "_QUICKLY_READ_BYTES", 0)
+    monkeypatch.setattr(dry_run, "_QUICKLY_READ_BYTES", 0)
     assert "NOT CHECKED: only 3 of 5 input files were read" in printed(capsys, *too_much, *elsewhere)
 
 

@@ -90,7 +90,7 @@ def report(
     from cite_megatron.errors import SettingsError
     from cite_megatron.folders.results import kind_of
     from cite_megatron.progress import log
-    from cite_megatron.report.entries import StudyResults, named_entries
+    from cite_megatron.report.comparison import StudyResults, named_entries
     from cite_megatron.report.write import write_report
 
     first = Path(results[0]).expanduser()

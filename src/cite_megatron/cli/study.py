@@ -28,7 +28,7 @@ def study(
     chosen = load_config(StudyConfig, config, settings or (), {"output": output})
 
     if dry_run:
-        from cite_megatron.study.plan import plan_study
+        from cite_megatron.study.dry_run import plan_study
 
         print(plan_study(chosen))
     else:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cite_megatron.dataset.tokens.chat import dated_template
-from cite_megatron.errors import InputError
+from cite_megatron.errors import InputError, one_line
 from cite_megatron.hub import split_revision
 
 # SentencePiece puts a space before a text's first word, so a choice is encoded after one of these.
@@ -114,8 +114,7 @@ class ChoiceEncoder:
 
 
 def unloadable(model: str | Path, error: Exception) -> InputError:
-    cause = " ".join(str(error).split())[:200]
     what = "cannot be loaded" if Path(model).is_dir() else "no such folder, and not found on the hub"
     return InputError(
-        f"{model}: {what} ({cause}); give a run, or a Hugging Face model with safetensors weights"
+        f"{model}: {what} ({one_line(error)}); give a run, or a Hugging Face model with safetensors weights"
     )

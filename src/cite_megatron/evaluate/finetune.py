@@ -9,16 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-import filelock
-
 from cite_megatron.corpus.ids import clean_ids
-from cite_megatron.errors import DamagedError, InputError, SettingsError
+from cite_megatron.errors import InputError, SettingsError
 from cite_megatron.evaluate.config import FINETUNE_ARM, PAPER_TASKS, TRAINABLE_TASKS, split_tasks
 from cite_megatron.evaluate.encoding import ChoiceEncoder
 from cite_megatron.evaluate.origin import loadable_model
 from cite_megatron.evaluate.task_readers import Doc, question_key, read_split
 from cite_megatron.evaluate.tasks import render_questions, sample_places
-from cite_megatron.folders.cache import cache_entry
+from cite_megatron.folders.cache import cached
 from cite_megatron.folders.digests import Provenance, fingerprint, library_versions
 from cite_megatron.progress import log
 from cite_megatron.run.config import TrainConfig, TrainSettings
@@ -91,34 +89,22 @@ def training_dataset(model: str | Path, config: FinetuneConfig) -> Path:
         inputs={"source": source, "tokenizer": tokenizer_fingerprint(model)},
         versions={"samples": _SAMPLES_VERSION},
     )
-    folder = cache_entry("finetune", provenance.key)
-    with filelock.FileLock(folder.with_suffix(".lock")):  # one rank writes, and the others wait
-        if not _is_whole(folder):
-            log.info("packing the questions into %s", folder)
-            samples, loss_starts = _samples(model, docs, config.row_tokens)
-            write_token_dataset(
-                folder,
-                FINETUNE_ARM,
-                samples,
-                tokenizer=model,
-                loss_starts=loss_starts,
-                source=source,
-                row_tokens=config.row_tokens,
-                seed=config.seed,
-            )
-    return folder
 
+    def pack(folder: Path) -> None:
+        log.info("packing the questions into %s", folder)
+        samples, loss_starts = _samples(model, docs, config.row_tokens)
+        write_token_dataset(
+            folder,
+            FINETUNE_ARM,
+            samples,
+            tokenizer=model,
+            loss_starts=loss_starts,
+            source=source,
+            row_tokens=config.row_tokens,
+            seed=config.seed,
+        )
 
-def _is_whole(folder: Path) -> bool:
-    from cite_megatron.dataset.store.reader import Dataset
-
-    try:
-        dataset = Dataset.open(folder)
-        for name in dataset.manifest["files"]:
-            dataset.checked(name, thorough=True)
-    except (InputError, DamagedError):
-        return False
-    return True
+    return cached("finetune", provenance.key, pack)
 
 
 def _training_docs(config: FinetuneConfig) -> dict[str, list[Doc]]:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,20 +11,23 @@ from typing import Any
 
 import numpy as np
 
+from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.evaluate.config import PAIR_PROBES, PAPER_TASKS, EvalConfig
-from cite_megatron.evaluate.journal import Journal
-from cite_megatron.evaluate.measures import favourite_share, summarize
 from cite_megatron.evaluate.origin import loadable_model, model_origin
 from cite_megatron.evaluate.probes import CONTEXTS, Probe
-from cite_megatron.evaluate.provenance import SCORING_VERSION
-from cite_megatron.evaluate.questions import Questions
+from cite_megatron.evaluate.questions import SCORING_VERSION, Questions
 from cite_megatron.evaluate.scorer import Scorer, ScorerMap, choose_devices, job_size, require_finite, scorers
-from cite_megatron.evaluate.scores import Outcomes, write_scores
+from cite_megatron.evaluate.scores import Outcomes, favourite_share, summarize, write_scores
 from cite_megatron.evaluate.tasks import Exam
-from cite_megatron.folders.digests import fingerprint, library_versions
-from cite_megatron.folders.results import locked, publish
+from cite_megatron.folders.digests import checksum_of, fingerprint, library_versions
+from cite_megatron.folders.files import naming
+from cite_megatron.folders.ownership import claim, remove_own
+from cite_megatron.folders.results import locked, own_files, publish, read_sealed
 from cite_megatron.progress import log, progress
 from cite_megatron.reading import Reading
+
+JOURNAL = "unfinished.jsonl"
+_JOURNAL_VERSION = 1
 
 
 def evaluate_model(
@@ -40,6 +44,7 @@ def evaluate_model(
         model = loadable_model(model)
         reading = Reading.of_model(model)
         origin = model_origin(model, reading)
+        _refuse_to_lose_scores(output, origin)
         # All tasks are read before the model, so that a faulty one costs no GPU time.
         asked = Questions.load(model, reading, config)
         digests = asked.digests()
@@ -69,6 +74,53 @@ def evaluate_model(
             write_scores(folder, about, outcomes, results)
         journal.remove()
     return results
+
+
+class Journal:
+    """Keeps each finished job in the output folder, so that a killed evaluation goes on from there.
+
+    The caller holds the folder's lock. A line is a checksum, then JSON, and is used only if it has the same
+    `key`, a digest of the model and the settings. One that a kill cut short fails its checksum.
+    """
+
+    def __init__(self, folder: Path, key: str) -> None:
+        self._folder, self._file, self._key = folder, folder / JOURNAL, key
+        self._done: dict[str, list[Any]] = {}
+        if JOURNAL in own_files(folder) and self._file.is_file():
+            for line in self._file.read_bytes().splitlines():
+                expected, _, content = line.partition(b" ")
+                if checksum_of(content).encode() == expected:
+                    record = json.loads(content)
+                    if (record["format_version"], record["key"]) == (_JOURNAL_VERSION, key):
+                        self._done[record["job"]] = record["results"]
+
+    def get(self, job: str) -> list[Any] | None:
+        return self._done.get(job)
+
+    def add(self, job: str, results: list[Any]) -> None:
+        claim(self._folder, self._file)
+        record = {"format_version": _JOURNAL_VERSION, "key": self._key, "job": job, "results": results}
+        content = json.dumps(record).encode()
+        with naming(self._file), self._file.open("ab") as stream:
+            stream.write(b"\n%s %s" % (checksum_of(content).encode(), content))
+        self._done[job] = results
+
+    def remove(self) -> None:
+        remove_own(self._folder, self._file)
+
+
+def _refuse_to_lose_scores(output: Path, origin: dict[str, Any]) -> None:
+    """The model that they are of may be gone."""
+    try:
+        scored = read_sealed(output, "scores", "run eval again")["model"]
+    except (InputError, DamagedError):
+        return
+    deciding = ("digest",) if "digest" in scored else ("name", "fingerprint")  # earlier releases kept none
+    if any(scored.get(key) != origin.get(key) for key in deciding):
+        raise InputError(
+            f"{output}: holds the scores of another model, or of this one before it was changed; "
+            "give another folder, or remove that one"
+        )
 
 
 def _settings(run: ScorerMap, config: EvalConfig) -> dict[str, Any]:

@@ -3,26 +3,20 @@
 Every question is checked, since lm-eval scores one with a label out of range as merely wrong.
 """
 
-import io
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cite_megatron.errors import DownloadError, InputError, SettingsError
 from cite_megatron.evaluate.config import PLANTED_TASKS
-from cite_megatron.evaluate.task_files import (
-    Record,
-    TaskFolder,
-    read_json_object,
-    read_json_records,
-    read_text,
-)
 from cite_megatron.hub import hub_errors
 from cite_megatron.tables.delimited import Table
+from cite_megatron.tables.rows import Row, rows
+from cite_megatron.tables.streams import open_streams
 
 Doc = dict[str, Any]
 
@@ -30,6 +24,44 @@ LETTERS = ("A", "B", "C", "D")
 # lm-eval names this repository, whose loading script `datasets` no longer runs. The archive holds the
 # authors' own split files, which the script read.
 PUBMEDQA_ARCHIVE = ("bigbio/pubmed_qa", "pqal.zip")
+
+
+FOLDER_DEPTH = 6  # MedQA's archive is the deepest, with four levels of its own
+
+
+class TaskFolder:
+    """The files below one folder. Names match in any letter case, with or without `.gz`."""
+
+    def __init__(self, root: Path) -> None:
+        root = root.expanduser()
+        if not root.is_dir():
+            raise InputError(f"{root}: no such folder; task_data is the folder of the tasks' files")
+        self.root = root
+        found = (file for depth in range(FOLDER_DEPTH) for file in root.glob("*/" * depth + "*"))
+        # Archives made on macOS hold a hidden twin of every file.
+        self.files = sorted(file for file in found if file.is_file() and not file.name.startswith("."))
+
+    def optional(self, name: str, under: str = "", beside: Path | None = None) -> Path | None:
+        """The one file whose name fits the regular expression, in a folder whose name holds `under`."""
+        fitting = {
+            file.resolve(): file
+            for file in self.files
+            if re.fullmatch(rf"(?:{name})(\.gz)?", file.name.lower())
+            and under in f"{self.root.absolute().name}/{file.parent.relative_to(self.root)}".lower()
+            and beside in (None, file.parent)
+        }
+        files = list(fitting.values())
+        # `gunzip --keep` leaves both.
+        files = [file for file in files if not (file.suffix == ".gz" and file.with_suffix("") in files)]
+        if len(files) > 1:
+            raise InputError(f"{files[0]} and {files[1]} stand for the same split; keep only one")
+        return files[0] if files else None
+
+    def required(self, what: str, name: str, under: str = "", beside: Path | None = None) -> Path:
+        file = self.optional(name, under, beside)
+        if file is None:
+            raise InputError(f"{self.root}: found no {what}; add it, or choose other tasks")
+        return file
 
 
 @dataclass(frozen=True)
@@ -50,7 +82,8 @@ def read_split(task: str, task_data: str | None, *, training: bool) -> list[Doc]
     elif task_data is None:
         records = _from_hub(task, source, training)
     elif task.startswith("mmlu_"):
-        records = _mmlu(TaskFolder(Path(task_data)), task.removeprefix("mmlu_"), training)
+        cells = _mmlu_rows(TaskFolder(Path(task_data)), task.removeprefix("mmlu_"), training)
+        records = _converted(cells, _mmlu_question)
     else:
         reader = {"medmcqa": _medmcqa, "medqa_4options": _medqa, "medhop": _medhop}[task]
         records = reader(TaskFolder(Path(task_data)), training)
@@ -77,7 +110,7 @@ def _source(task: str) -> _Benchmark:
     return _Benchmark("prompt", _check_planted, {}, ("", "")) if task in PLANTED_TASKS else _BENCHMARKS[task]
 
 
-def _converted(records: Iterable[Record], convert: Callable[[Any], Doc]) -> Iterator[Record]:
+def _converted(records: Iterable[Row], convert: Callable[[Any], Doc]) -> Iterator[Row]:
     for place, record in records:
         try:
             if not isinstance(record, dict):
@@ -92,7 +125,7 @@ def _converted(records: Iterable[Record], convert: Callable[[Any], Doc]) -> Iter
 def _text(value: Any, key: str) -> str:
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
     if not isinstance(value, str) or value.encode(errors="replace").decode() != value:
-        raise ValueError(f"{key} is {reprlib.repr(value)}, which is not text; fix it")
+        raise ValueError(f"{key} is {reprlib.repr(value)}, which is not text in UTF-8; fix it")
     return value
 
 
@@ -178,16 +211,22 @@ def _pubmedqa_splits(folder: TaskFolder) -> tuple[Path, Path] | None:
     return (train, test) if train and test else None
 
 
-def _pubmedqa(folder: TaskFolder, training: bool) -> Iterator[Record]:
+def _by_pmid(file: Path) -> dict[str, Any]:
+    if len(found := list(rows(file))) != 1:
+        raise InputError(f"{file}: expected one JSON object keyed by PMID; use the publisher's file")
+    return found[0][1]
+
+
+def _pubmedqa(folder: TaskFolder, training: bool) -> Iterator[Row]:
     if splits := _pubmedqa_splits(folder):
         file = splits[0 if training else 1]
-        questions = read_json_object(file)
+        questions = _by_pmid(file)
         pmids = list(questions)
     else:
         file = folder.required("PubMedQA ori_pqal.json", r"ori_pqal\.json")
-        questions = read_json_object(file)
+        questions = _by_pmid(file)
         official = folder.required("PubMedQA test_ground_truth.json", r"test_ground_truth\.json")
-        test = read_json_object(official)
+        test = _by_pmid(official)
         if absent := [pmid for pmid in test if pmid not in questions]:
             raise InputError(f"{file}: lacks PMID {absent[0]:.20} of {official.name}; replace it")
         pmids = [pmid for pmid in questions if pmid not in test] if training else list(test)
@@ -196,15 +235,15 @@ def _pubmedqa(folder: TaskFolder, training: bool) -> Iterator[Record]:
         yield f"{file}, PMID {pmid:.20}", {**record, "PMID": pmid} if isinstance(record, dict) else record
 
 
-def _medmcqa(folder: TaskFolder, training: bool) -> Iterator[Record]:
+def _medmcqa(folder: TaskFolder, training: bool) -> Iterator[Row]:
     file = folder.required("dev.json in a folder named medmcqa", r"dev\.jsonl?", under="medmcqa")
     if training:
         file = folder.required(f"train.json beside {file}", r"train.*\.jsonl?", beside=file.parent)
     key = "cop (which counts from 1 in the publisher's files, and from 0 on the hub)"
-    return _converted(read_json_records(file), lambda doc: {**doc, "cop": _position(doc["cop"], key, "1234")})
+    return _converted(rows(file), lambda doc: {**doc, "cop": _position(doc["cop"], key, "1234")})
 
 
-def _medqa(folder: TaskFolder, training: bool) -> Iterator[Record]:
+def _medqa(folder: TaskFolder, training: bool) -> Iterator[Row]:
     def convert(doc: Doc) -> Doc:
         options = doc["options"]
         if not isinstance(options, dict) or sorted(options) != list(LETTERS):
@@ -217,32 +256,34 @@ def _medqa(folder: TaskFolder, training: bool) -> Iterator[Record]:
     if training:
         what = f"phrases_no_exclude_train.jsonl beside {file}"
         file = folder.required(what, r"(phrases_no_exclude_)?train.*\.jsonl?", beside=file.parent)
-    return _converted(read_json_records(file), convert)
+    return _converted(rows(file), convert)
 
 
-def _mmlu(folder: TaskFolder, subject: str, training: bool) -> Iterator[Record]:
-    def convert(doc: Doc) -> Doc:
-        if len(cells := doc["cells"]) < 6 or any(cells[6:]) or not cells[5].strip():
-            raise ValueError(
-                "not the six cells of a question, four choices and a letter; remove the line if it is not "
-                "a question, or name the columns in a header: question,A,B,C,D,answer"
-            )
-        return {"question": cells[0], "choices": cells[1:5], "answer": _position(cells[5], "answer", LETTERS)}
+def _mmlu_question(row: Doc) -> Doc:
+    cells = row["cells"]
+    if all(cell.startswith(" ") for cell in cells[1:]) and len(cells) > 5:
+        raise ValueError("has a space after each comma, which would be part of each choice; remove them")
+    if len(cells) < 6 or any(cells[6:]) or not cells[5].strip():
+        raise ValueError(
+            "not the six cells of a question, four choices and a letter; remove the line if it is not "
+            "a question, or name the columns in a header: question,A,B,C,D,answer"
+        )
+    return {"question": cells[0], "choices": cells[1:5], "answer": _position(cells[5], "answer", LETTERS)}
 
+
+def _mmlu_rows(folder: TaskFolder, subject: str, training: bool) -> Iterator[Row]:
     name = f"{subject}_{'dev' if training else 'test'}.csv"
     file = folder.required(f"MMLU {name}", name)
-    text = read_text(file)
-    # The publisher's files have no header, and some of their choices have a space at one end, which
-    # lm-eval's prompts keep. A space before the answer's letter shows one typed after every comma.
-    trim = re.search(r"[,;] [A-D]\s*\Z", text[-200:]) is not None
-    table = Table(io.BytesIO(text.encode()), str(file), {"question", "answer"}.issubset, trim)
-    columns = _mmlu_columns(file, table.header) if table.header else None
-    rows = (
-        (f"{file}, line {line}", {"cells": [cells[at] for at in columns] if columns else cells})
-        for line, cells in table.rows()
-        if "".join(cells).strip()
-    )
-    return _converted(rows, convert)
+    with closing(open_streams(file)) as streams:
+        for stream in streams:
+            # The publisher's files have no header, and some of their choices have a space at one end, which
+            # lm-eval's prompts keep.
+            table = Table(stream.file, stream.name, {"question", "answer"}.issubset, trim=False)
+            columns = _mmlu_columns(file, table.header) if table.header else None
+            for line, cells in table.rows():
+                if "".join(cells).strip():
+                    chosen = [cells[at] for at in columns] if columns else cells
+                    yield table.place(line), {"cells": [re.sub(r"\r\n?", "\n", cell) for cell in chosen]}
 
 
 def _mmlu_columns(file: Path, header: list[str]) -> list[int]:
@@ -253,16 +294,16 @@ def _mmlu_columns(file: Path, header: list[str]) -> list[int]:
     return [names.index(name) for name in wanted]
 
 
-def _medhop(folder: TaskFolder, training: bool) -> Iterator[Record]:
+def _medhop(folder: TaskFolder, training: bool) -> Iterator[Row]:
     split = "train" if training else "dev"
     what = f"{split}.json in a folder named medhop"
-    return read_json_records(folder.required(what, rf"{split}\.jsonl?", under="medhop"))
+    return rows(folder.required(what, rf"{split}\.jsonl?", under="medhop"))
 
 
-def _planted(task: str, task_data: str | None) -> Iterator[Record]:
+def _planted(task: str, task_data: str | None) -> Iterator[Row]:
     if task_data is None:
         raise SettingsError(f"{task} is made by a study that has `planted`; give its folder as task_data")
-    return read_json_records(TaskFolder(Path(task_data)).required(f"{task}.jsonl", rf"{task}\.jsonl"))
+    return rows(TaskFolder(Path(task_data)).required(f"{task}.jsonl", rf"{task}\.jsonl"))
 
 
 def _pubmedqa_folder(task_data: str | None) -> TaskFolder:
@@ -276,7 +317,7 @@ def _pubmedqa_folder(task_data: str | None) -> TaskFolder:
         return TaskFolder(Path(datasets.DownloadManager().extract(archive)))
 
 
-def _from_hub(task: str, source: _Benchmark, training: bool) -> Iterator[Record]:
+def _from_hub(task: str, source: _Benchmark, training: bool) -> Iterator[Row]:
     import datasets
 
     split = source.hub_splits[0 if training else 1]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Literal
 
+from cite_megatron.progress import printable
 from cite_megatron.tables.delimited import spreadsheet_text
 
 
@@ -45,10 +46,6 @@ Block = Text | TextTable | Figure
 
 # In LaTeX and on the page an interval goes below its figure, so that five arms fit side by side.
 _INTERVAL = re.compile(r"^([^(]+) (\([^(]+\))$")
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def figure_files(blocks: Iterable[Block]) -> dict[str, Figure]:

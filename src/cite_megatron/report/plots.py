@@ -17,8 +17,8 @@ from matplotlib.ticker import MaxNLocator
 
 from cite_megatron.dataset.arms import AWARE
 from cite_megatron.evaluate.statistics import LEVEL, Difference
+from cite_megatron.progress import printable
 from cite_megatron.report.comparison import MEANS, MeasureSet
-from cite_megatron.report.document import printable
 from cite_megatron.report.wording import contrast_name, label_of
 
 Metrics = Sequence[Mapping[str, Any]]

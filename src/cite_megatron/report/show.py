@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.evaluate.measures import summarize
 from cite_megatron.evaluate.origin import training_facts
-from cite_megatron.evaluate.scores import Scores
+from cite_megatron.evaluate.scores import Scores, summarize
 from cite_megatron.folders.results import read_manifest
-from cite_megatron.progress import counted
-from cite_megatron.report.document import TextTable, printable, to_markdown
-from cite_megatron.report.entries import StudyResults
+from cite_megatron.progress import counted, printable
+from cite_megatron.report.comparison import StudyResults
+from cite_megatron.report.document import TextTable, to_markdown
 from cite_megatron.report.wording import label_of, results_table
 from cite_megatron.run.checkpoints import Checkpoints
 from cite_megatron.run.record import Run

@@ -7,10 +7,9 @@ from typing import Any
 
 from cite_megatron.dataset.arms import AWARE, UNAWARE
 from cite_megatron.evaluate.config import MMLU_SUBJECTS, PAPER_TASKS, PLANTED_INFERRED, PLANTED_STATED
-from cite_megatron.evaluate.measures import MEAN, MEAN_OVER_QUESTIONS
-from cite_megatron.report.comparison import MEANS, Comparison, Contrast
+from cite_megatron.evaluate.scores import MEAN, MEAN_OVER_QUESTIONS
+from cite_megatron.report.comparison import BASE, MEANS, Comparison, Contrast
 from cite_megatron.report.document import TextTable, to_markdown
-from cite_megatron.report.entries import BASE
 
 TF_IDF = "TF-IDF"
 PAPER = "Asada et al., Citation-Aware Continual Pre-Training for Biomedical Language Models"

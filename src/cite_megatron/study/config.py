@@ -12,7 +12,7 @@ from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.errors import SettingsError
 from cite_megatron.evaluate.config import PLANTED_TASKS, EvalConfig
 from cite_megatron.evaluate.finetune import FinetuneConfig
-from cite_megatron.report.entries import BASE
+from cite_megatron.report.comparison import BASE
 from cite_megatron.run.config import TrainSettings
 from cite_megatron.settings import OneOf, PositiveCount, Range, Settings, checked, from_dict, to_dict
 from cite_megatron.study.planted import QUESTIONS, UNTRAINED, WORLD, PlantedConfig

@@ -1,9 +1,12 @@
-"""A study's papers, corpus and datasets."""
+"""A study's folder: the names of its steps' results, and the papers, corpus and datasets in it."""
 
+import itertools
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cite_megatron.corpus.ingest import current_corpus, stored_corpus
 from cite_megatron.corpus.inputs import is_result
@@ -13,16 +16,73 @@ from cite_megatron.dataset.config import BuildConfig, build_provenance
 from cite_megatron.dataset.earlier import is_built_from
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.tokens.tokenizer import tokenizer_fingerprint
-from cite_megatron.errors import SettingsError
+from cite_megatron.errors import DamagedError, SettingsError
 from cite_megatron.evaluate.origin import loadable_model
+from cite_megatron.folders.digests import fingerprint
 from cite_megatron.folders.files import write_json
 from cite_megatron.folders.ownership import claim, place, scratch
-from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST
+from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST, read_manifest
 from cite_megatron.progress import log
 from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
-from cite_megatron.study.folders import StepFolders, is_earlier
 from cite_megatron.study.planted import WORLD, write_world
 from cite_megatron.study.synthetic import write_synthetic_pubmed
+
+_KEY_DIGITS = 10
+_ANY_KEY = "[0-9a-f]" * _KEY_DIGITS
+_RUN_NAME = re.compile(r"(\w+)-seed(\d+)(-finetuned)?-\w+")
+_PARTS = ("datasets", "runs", "models", "scores")
+
+
+class Slot(NamedTuple):
+    """A model's place in the study. The base model has no seed until it is fine-tuned."""
+
+    arm: str
+    seed: int | None
+    finetuned: bool = False
+
+    @property
+    def label(self) -> str:
+        if self.seed is None:
+            return self.arm
+        return f"{self.arm}-seed{self.seed}{'-finetuned' if self.finetuned else ''}"
+
+
+class StepFolders:
+    """Each is named after what decides its result, so other settings get another and nothing is overwritten.
+
+    It also notes which of them one start of the study uses.
+    """
+
+    def __init__(self, study: Path) -> None:
+        self.study = study
+        self.worked = False  # whether any step was not finished already
+        self._used: set[Path] = set()
+
+    def named(self, part: str, label: str, key: str) -> Path:
+        return self.study / part / f"{label}-{key[:_KEY_DIGITS]}"
+
+    def vacant(self, part: str, label: str, key: str, is_taken: Callable[[Path], bool]) -> Path:
+        """The folder of `key`, or another if that holds work which was since changed or outdated."""
+        keys = itertools.chain([key], (fingerprint([key, attempt]) for attempt in itertools.count(1)))
+        return next(folder for each in keys if not is_taken(folder := self.named(part, label, each)))
+
+    def stored(self, part: str, label: str = "*") -> list[Path]:
+        """Whatever settings, and whichever release, made them."""
+        return sorted((self.study / part).glob(f"{label}-{_ANY_KEY}/"))
+
+    def slots_with_runs(self) -> list[Slot]:
+        """A fine-tuned model comes after the one that it was made from."""
+        names = (_RUN_NAME.fullmatch(run.name) for run in self.stored("runs"))
+        return sorted({Slot(name[1], int(name[2]), bool(name[3])) for name in names if name})
+
+    def use(self, stage: str, folder: Path, *, finished: bool) -> None:
+        self._used.add(folder)
+        self.worked |= not finished
+        log.info("== %s %s%s", stage, folder.name, ": finished earlier" if finished else "")
+
+    def unused(self) -> list[str]:
+        present = (folder for part in _PARTS for folder in self.stored(part))
+        return [folder.relative_to(self.study).as_posix() for folder in present if folder not in self._used]
 
 
 class StudyData:
@@ -135,3 +195,11 @@ class StudyData:
     @property
     def _resources(self) -> dict[str, Any]:
         return {"workers": self._config.workers, "scheduler": self._config.scheduler}
+
+
+def is_earlier(folder: Path) -> bool:
+    """Whether release 0.1 or 0.2 wrote this corpus, dataset or export."""
+    try:
+        return (folder / MANIFEST).exists() and read_manifest(folder)["format_version"] == 1
+    except DamagedError:
+        return False

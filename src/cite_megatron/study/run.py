@@ -15,15 +15,19 @@ from cite_megatron.folders.ownership import claim, remove_own
 from cite_megatron.folders.results import FORMAT_VERSIONS, locked, read_manifest, write_manifest
 from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.progress import log
-from cite_megatron.report.entries import BASE, UNFINISHED, Entry, StudyResults
+from cite_megatron.report.comparison import BASE, UNFINISHED, Entry, StudyResults
 from cite_megatron.report.write import write_report
 from cite_megatron.settings import to_dict
 from cite_megatron.study.config import StudyArm, StudyConfig
-from cite_megatron.study.data import StudyData
-from cite_megatron.study.earlier import earlier_recipes, released_files
-from cite_megatron.study.fairness import comparisons, peer
-from cite_megatron.study.folders import Slot, StepFolders
-from cite_megatron.study.recipes import Recipes, refuse_arms_that_read_the_probes, todays_recipes
+from cite_megatron.study.data import Slot, StepFolders, StudyData
+from cite_megatron.study.recipes import (
+    Recipes,
+    comparisons,
+    earlier_recipes,
+    peer,
+    refuse_arms_that_read_the_probes,
+    todays_recipes,
+)
 from cite_megatron.study.steps import Model, Steps
 
 
@@ -33,7 +37,7 @@ def run_study(config: StudyConfig) -> str:
     The report also holds the other seeds and arms that were trained in its folder with the same settings.
     """
     folder = Path(config.output)
-    with locked(folder, "study", replace=True, released=released_files):
+    with locked(folder, "study", replace=True, released=_released_files):
         folders = StepFolders(folder)
         custom_arms = _earlier_custom_arms(folder) | config.custom_arms
         arms = [*_other_arms(config, custom_arms, folders), *map(config.arm, config.arms)]
@@ -103,6 +107,11 @@ def _results_so_far(
             list(dict.fromkeys(recipes.by_arm[arm.name].dataset.path for arm in scored)),
             [each.label for each in missing],
         )
+
+
+def _released_files(study: Path) -> Iterator[Path]:
+    """What release 0.1, which kept no list of its files, wrote where this one writes too."""
+    return study.glob("synthetic/synthetic[0-9][0-9][0-9][0-9].xml.gz")
 
 
 def _earlier_custom_arms(study: Path) -> dict[str, dict[str, Any]]:

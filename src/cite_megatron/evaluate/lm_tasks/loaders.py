@@ -5,9 +5,9 @@ from typing import Any
 
 from datasets import Dataset, DatasetDict
 
+from cite_megatron.evaluate.origin import read_papers
 from cite_megatron.evaluate.probes import HeldoutPapers, labelled_pairs, open_probes
 from cite_megatron.evaluate.task_readers import Doc, read_split
-from cite_megatron.evaluate.unread import read_papers
 
 
 def heldout_pairs(probes: str | None = None, **given: Any) -> DatasetDict:

@@ -16,17 +16,15 @@ from cite_megatron.dataset.build import build_dataset, check_build
 from cite_megatron.errors import InputError, UnsupportedError
 from cite_megatron.hardware import gpu_count
 from cite_megatron.plan.dry_run import Forecast, forecast, time_span
-from cite_megatron.pretrained.architecture import Architecture
-from cite_megatron.pretrained.mapping import adapter_parameters
+from cite_megatron.pretrained.mapping import adapter_parameters, tensor_shapes
 from cite_megatron.progress import counted
 from cite_megatron.report.document import TextTable, to_markdown
 from cite_megatron.run.checkpoints import checkpoint_bytes
 from cite_megatron.run.config import TrainConfig
 from cite_megatron.settings import from_dict
 from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
-from cite_megatron.study.data import StudyData
-from cite_megatron.study.fairness import Yardstick
-from cite_megatron.study.folders import StepFolders
+from cite_megatron.study.data import StepFolders, StudyData
+from cite_megatron.study.recipes import Yardstick
 from cite_megatron.study.run import planned_models
 
 _PILOT_PAIRS = 2000
@@ -171,15 +169,9 @@ def _run_bytes(arm: StudyArm, run: Forecast) -> int:
     saves = math.ceil(run.plan.stream.steps / settings.save_every) if settings.save_every else 1
     kept = min(max(saves, 1), settings.keep_checkpoints)
     model, adapters = run.plan.model.architecture, run.plan.job.execution.adapters
-    parameters = _parameters(model)
+    parameters = sum(map(math.prod, tensor_shapes(model).values()))
     trained = adapter_parameters(model, adapters.rank, adapters.targets) if adapters else parameters
     return kept * checkpoint_bytes(trained, settings.checkpoint_moments) + 4 * parameters
-
-
-def _parameters(model: Architecture) -> int:
-    return (
-        model.layers * model.layer_matrix_parameters + (2 - model.tied) * model.vocabulary * model.hidden_size
-    )
 
 
 def _size(size: float) -> str:
