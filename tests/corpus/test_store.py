@@ -25,7 +25,7 @@ from tests.corpus.stored import Stored, contents
 def small(tmp_path_factory):
     """A corpus of two shards, beside its inputs."""
     folder = tmp_path_factory.mktemp("small")
-    first = [article(1, date="<Year>1999</Year>"), article(2, "Two\u009b2J.", [1]), article(3, cites=[1, 2])]
+    first = [article(1, date="<Year>1999</Year>"), article(2, "Tw\xf6\x9b2J.", [1]), article(3, cites=[1, 2])]
     write(folder / "in/1.xml", pubmed(*first, article(4, date="")))
     write(folder / "in/2.xml", full_text(5, f"<p>See [{xref(1)}].</p>", [1]))
     with pytest.MonkeyPatch.context() as patch:
@@ -40,12 +40,13 @@ def test_ingest_and_show_on_the_command_line(cli, small, tmp_path):
     summary = json.loads(run.stdout)
     assert (summary["papers"], summary["edges"]) == (5, 5)
     paper = json.loads(cli("show", tmp_path / "c", "--paper", "2", "--json").stdout)
-    assert (paper["text"], paper["cites"], paper["cited_by"]) == ("Two\u009b2J.", ["1"], ["3", "4"])
+    assert (paper["text"], paper["cites"], paper["cited_by"]) == ("Tw\xf6\x9b2J.", ["1"], ["3", "4"])
 
 
 def test_a_paper_is_shown_in_any_locale(cli, small, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    assert r"Two\ufffd2J." in cli("show", small, "--paper", "2").stdout
+    assert r"Tw\xf6\x9b2J." in cli("show", small, "--paper", "2").stdout
+    assert "Tw\xf6\\x9b2J." in show_paper(small, "2")
 
 
 def test_show_gives_counts_and_distributions(small):
