@@ -27,11 +27,12 @@ def watch_two_gpus(*arguments):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     result = subprocess.run(
         [*torchrun, "--nproc-per-node=2", "-m", "tests.cuda.watch", *arguments],
-        env=os.environ | {"STANDIN_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ
+        | {"STANDIN_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo", "CUDA_DEVICE_MAX_CONNECTIONS": "1"},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stderr == ""
+    assert not result.stderr, result.stderr
     return result.stdout

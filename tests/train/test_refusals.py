@@ -61,8 +61,11 @@ def test_bin_and_idx_that_disagree(refused, weightless, datasets, tmp_path):
         ("tensor_parallel=4 does not divide the model's 2 key/value heads", {"tensor_parallel": 4}),
         ("pipeline_parallel=3 does not divide the model's 2 layers", {"pipeline_parallel": 3}),
         ("start with torchrun --nproc-per-node 2", {"tensor_parallel": 2}),
-        ("FP8 needs a GPU of compute capability 8.9", {"precision": "fp8"}),
-        ("backend=transformer_engine needs a GPU", {"backend": "transformer_engine"}),
+        ("FP8 (tensorwise) cannot run: it needs an NVIDIA GPU", {"precision": "fp8"}),
+        (
+            "Transformer Engine layers, FP32 cannot run: it needs an NVIDIA GPU",
+            {"backend": "transformer_engine"},
+        ),
         ("has no arm 'unaware'", {"arm": "unaware"}),
         ("no such folder", {"data": "absent"}),
         ("give the prefix of a Megatron dataset", {"blend": (Blend("absent", 0.1),)}),

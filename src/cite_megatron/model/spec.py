@@ -18,6 +18,11 @@ from cite_megatron.model.layers import GatedMLP, GeneralLayer, RMSNorm
 from cite_megatron.model.linear import ColumnLinear, RowLinear
 from cite_megatron.pretrained.architecture import Architecture
 
+# megatron deprecates its own default for this setting, and has renamed it.
+_GRAPH_SCOPE = (
+    "cuda_graph_modules" if hasattr(TransformerConfig, "cuda_graph_modules") else "cuda_graph_scope"
+)
+
 
 def transformer_config(architecture: Architecture, execution: Execution, batch_tokens: int) -> Any:
     options: dict[str, Any] = {}
@@ -58,7 +63,7 @@ def transformer_config(architecture: Architecture, execution: Execution, batch_t
         pipeline_model_parallel_size=execution.pipeline_parallel,
         sequence_parallel=execution.sequence_parallel,
         batch_p2p_sync=False,
-        cuda_graph_scope=None,  # in 0.16 its default is deprecated
+        **{_GRAPH_SCOPE: []},
         calculate_per_token_loss=True,  # so that megatron adds gradients up and leaves the mean to us
         **options,
     )

@@ -5,6 +5,7 @@ What the trainer needs of megatron's internals is in this file, so a new release
 
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -51,12 +52,14 @@ def _process_groups(execution: Execution) -> ProcessGroupCollection:
         execution.pipeline_parallel, -1, execution.tensor_parallel
     )
 
+    alone = dist.new_subgroups(1)[0]
+
     def group(ranks: torch.Tensor) -> Any:
         """This rank's, among those of the last dimension."""
-        return dist.new_subgroups_by_enumeration(ranks.flatten(0, -2).tolist())[0]
+        members = ranks.flatten(0, -2).tolist()
+        return dist.new_subgroups_by_enumeration(members)[0] if len(members[0]) > 1 else alone
 
-    pipelines = grid.permute(1, 2, 0)
-    alone, data = group(grid[..., None]), group(grid.transpose(1, 2))
+    pipelines, data = grid.permute(1, 2, 0), group(grid.transpose(1, 2))
     tensor, model = group(grid), group(grid.transpose(0, 1).flatten(1))
     ends = group(pipelines[..., [0, -1]]) if execution.pipeline_parallel > 1 else alone
     return ProcessGroupCollection(
@@ -168,7 +171,10 @@ def optimizer_of(model: Replicated, config: Any) -> Any:
 
     megatron would take that of Transformer Engine or apex, which is no faster, and which no trial checks.
     """
-    with patch.object(megatron_optimizer, "USING_PYTORCH_OPTIMIZER", True):
+    with patch.object(megatron_optimizer, "USING_PYTORCH_OPTIMIZER", True), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "MimoModelConfig is experimental"
+        )  # which it imports, and we never use
         chain = megatron_optimizer.get_megatron_optimizer(
             config, [model], use_gloo_process_groups=False, pg_collection=model.module.pg_collection
         )
