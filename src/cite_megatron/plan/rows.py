@@ -1,4 +1,4 @@
-"""Which rows each step trains on, and preparing them ahead of it.
+"""Which rows each step trains on.
 
 The rows are a function of the seed and the step alone, so a resumed run needs no saved position.
 """
@@ -6,13 +6,11 @@ The rows are a function of the seed and the step alone, so a resumed run needs n
 import functools
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
-import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from cite_megatron.dataset.store.reader import Dataset
@@ -20,8 +18,6 @@ from cite_megatron.errors import InputError
 from cite_megatron.model.batch import Row
 from cite_megatron.run.blend import within_vocabulary
 from cite_megatron.run.config import TrainSettings, blend_shares, rows_left, run_rows, run_steps
-
-Item = TypeVar("Item")
 
 
 class Rows(Protocol):
@@ -143,21 +139,6 @@ class RowStream:
         rows = self._sources[source]
         epoch, number = divmod(place, len(rows))
         return rows[int(self._order(len(self._shares) - source, epoch, len(rows))[number])]
-
-
-def prefetched(make: Callable[[int], Item], steps: range, device: torch.device) -> Iterator[Item]:
-    """Makes each step's batch on another thread, while the step before it runs."""
-
-    def use_device() -> None:
-        # A new thread would pin memory through GPU 0, and leave a context there for every rank.
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-
-    with ThreadPoolExecutor(1, initializer=use_device) as pool:
-        coming = [pool.submit(make, step) for step in steps[:1]]
-        for number in range(len(steps)):
-            coming += [pool.submit(make, step) for step in steps[number + 1 : number + 2]]
-            yield coming.pop(0).result()
 
 
 def _shuffled(seed: int, source: int, epoch: int, count: int) -> np.ndarray:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cite_megatron.errors import DivergedError, StoppedError
 from cite_megatron.folders.results import locked
 from cite_megatron.hardware import Hardware
 from cite_megatron.plan.resolve import Plan, resolve
-from cite_megatron.plan.rows import prefetched
 from cite_megatron.processes import Processes, joined_processes
 from cite_megatron.progress import counted, log, progress
 from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
@@ -23,7 +24,7 @@ from cite_megatron.train.records import RunWriter
 from cite_megatron.train.saving import Saver, check_disk, diverged, load_state
 from cite_megatron.train.selfcheck import loaded_trainer
 from cite_megatron.train.trainer import GlobalBatch, StepResult, Trainer, trained_shapes
-from cite_megatron.workers import stop_requests
+from cite_megatron.workers import read_ahead, stop_requests
 
 
 def train_model(config: TrainConfig) -> None:
@@ -102,9 +103,6 @@ class _Loop:
         elif baseline := self._measure():
             self.metrics.report({"step": 0, **baseline})
         steps = range(self.step + 1, stream.steps + 1)
-        batches = prefetched(
-            lambda step: self.trainer.prepare(stream.batch(step)), steps, self.plan.job.hardware.device
-        )
 
         with stop_requests() as request, progress("training", stream.steps, self.step) as advance:
 
@@ -112,7 +110,7 @@ class _Loop:
                 return request.is_set() or self.metrics.has_failed() or self.saver.has_failed()
 
             asked_at = time.perf_counter()
-            for batch in batches:
+            for batch in read_ahead(self._prepared, steps):
                 began_at = time.perf_counter()
                 result = self.trainer.step(batch, stop=must_stop)
                 self._record(batch, result, time.perf_counter() - asked_at, began_at - asked_at)
@@ -126,6 +124,12 @@ class _Loop:
                     self._save(in_background=True)
                 asked_at = time.perf_counter()
             return resumed_from if resumed_from and not steps else self._save_now()
+
+    def _prepared(self, step: int) -> GlobalBatch:
+        """On another thread, which would pin memory through GPU 0 and leave every rank's context there."""
+        if (hardware := self.plan.job.hardware).is_gpu:
+            torch.cuda.set_device(hardware.device)
+        return self.trainer.prepare(self.plan.stream.batch(step))
 
     def _record(self, batch: GlobalBatch, result: StepResult, seconds: float, waited_seconds: float) -> None:
         self.step += 1

@@ -172,9 +172,7 @@ def optimizer_of(model: Replicated, config: Any) -> Any:
     megatron would take that of Transformer Engine or apex, which is no faster, and which no trial checks.
     """
     with patch.object(megatron_optimizer, "USING_PYTORCH_OPTIMIZER", True), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "MimoModelConfig is experimental"
-        )  # which it imports, and we never use
+        warnings.filterwarnings("ignore", "MimoModelConfig is experimental")  # a class that we never use
         chain = megatron_optimizer.get_megatron_optimizer(
             config, [model], use_gloo_process_groups=False, pg_collection=model.module.pg_collection
         )
