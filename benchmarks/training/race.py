@@ -16,10 +16,10 @@ from cite_megatron.errors import UnsupportedError
 from cite_megatron.model.batch import count_work
 from cite_megatron.model.execution import Execution
 from cite_megatron.plan.candidates import describe
-from cite_megatron.plan.rows import prefetched
 from cite_megatron.run.config import TrainSettings
 from cite_megatron.train.selfcheck import Selection
 from cite_megatron.train.trainer import start_trainer
+from cite_megatron.workers import read_ahead
 from training.kernel_kinds import time_by_kind
 from training.peers import stock_megatron, transformers_loop
 from training.workload import Contender, Workload, randomize
@@ -97,7 +97,13 @@ def _measure(work: Workload, start: Start, steps: int, trace: Path | None) -> di
     warm_up_rows = min(batch_rows, (16 if hardware.is_gpu else 1) * work.processes.count)
     batches = [work.rows(step, batch_rows if step else warm_up_rows) for step in range(steps + 1)]
     with start() as contender:
-        feed = prefetched(lambda step: contender.prepare(batches[step]), range(steps + 1), hardware.device)
+
+        def prepare(rows: Any) -> Any:
+            if hardware.is_gpu:  # a new thread would use GPU 0
+                torch.cuda.set_device(hardware.device)
+            return contender.prepare(rows)
+
+        feed = read_ahead(prepare, batches)
         contender.step(next(feed))
         if hardware.is_gpu:
             torch.cuda.reset_peak_memory_stats()
