@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import cite_megatron
-from cite_megatron.cli import cache, corpus, dataset, evaluate, study, train
+from cite_megatron.cli import cache, data, evaluate, study, train
 from cite_megatron.errors import CiteMegatronError
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for stage in (study, corpus, dataset, train, evaluate, cache):
+for stage in (study, data, train, evaluate, cache):
     app.add_typer(stage.commands)
 
 
