@@ -16,6 +16,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from benchmarks.training.workload import architecture_of
 from cite_megatron.cli.app import main
 from cite_megatron.errors import UnsupportedError
+from cite_megatron.hardware import tf32_off
 from cite_megatron.model import execution
 from cite_megatron.model.batch import Row
 from cite_megatron.plan.candidates import candidates, name_of
@@ -147,11 +148,12 @@ def test_cuda_gets_megatron_bridges_number_of_queues(
         assert os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] == expected
 
 
-def test_tf32_is_off_while_the_processes_are_joined(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    with joined_processes():
-        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+def test_tf32_is_off_while_the_processes_are_joined():
+    with tf32_off():  # which puts this process's own setting back
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        with joined_processes():
+            assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp8"])

@@ -92,6 +92,7 @@ def test_a_real_config_cut_to_two_layers_trains_and_exports(name, real_data, con
     (output,) = ranks.run(1, export_model, config.output, tmp_path / "export")
     base_config = json.loads((model / "config.json").read_bytes())
     base_config.pop("auto_map", None)  # Phi's names code files, which neither folder has
+    base_config["torch_dtype"] = "float32"  # BF16 would round much of one step away
     assert json.loads((output / "config.json").read_bytes()) == base_config
     with (
         safe_open(model / "model.safetensors", "pt") as old,
