@@ -19,13 +19,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from training.workload import MODELS, Workload, architecture_of, randomize
+from training.workload import MODELS, Workload, architecture_of
 
 from cite_megatron.errors import CiteMegatronError
 from cite_megatron.hardware import Hardware, import_megatron
 from cite_megatron.model.batch import Row, count_work
 from cite_megatron.plan.candidates import describe
-from cite_megatron.plan.memory import estimate_memory
 from cite_megatron.processes import Processes, joined_processes
 from cite_megatron.run.config import TrainSettings
 from cite_megatron.settings import load_config
@@ -41,6 +40,7 @@ FLOPS_PER_SECOND = {
     "attention": 350e12,
 }
 BYTES_PER_SECOND = 2.7e12
+HOST_BYTES_PER_SECOND = 50e9  # of PCIe 5's 64 GB/s
 SECONDS_BETWEEN_LAUNCHES = 1.5e-6
 ATTENTION_TILE = 128
 ROW_TOKENS = 4096
@@ -79,6 +79,9 @@ def price(calls: list[Any], pairs: float) -> Costs:
                 costs[kind, event.name].add(
                     Cost(1, event.flops, event.bytes, event.accumulated_bytes, seconds)
                 )
+            elif event.name in ("to the device", "to the host"):
+                seconds = event.bytes / HOST_BYTES_PER_SECOND
+                costs["copies over PCIe", event.name].add(Cost(bytes=event.bytes, seconds=seconds))
             elif event.kind == "collective":
                 costs["collectives, not timed", event.name].add(Cost(1, bytes=event.bytes))
         kernels = sum(event.kind == "kernel" for event in call.events)
@@ -89,7 +92,7 @@ def price(calls: list[Any], pairs: float) -> Costs:
             )
             seconds = flops / FLOPS_PER_SECOND["attention"] + call.bytes / BYTES_PER_SECOND
             costs["attention", call.name].add(Cost(kernels, flops, call.bytes, 0, seconds))
-        elif kernels or any(event.kind == "copy" for event in call.events):
+        elif kernels or any(event.name in ("on the device", "memset") for event in call.events):
             cost = Cost(kernels, bytes=call.bytes, seconds=call.bytes / BYTES_PER_SECOND)
             costs["other kernels", call.name].add(cost)
     return costs
@@ -121,13 +124,14 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
         options.model, **({"num_hidden_layers": options.layers} if options.layers else {})
     )
     work = Workload(shape, settings, ROW_TOKENS, hardware, processes)
-    execution = work.job(settings).execution
+    execution = (job := work.job(settings)).execution
     micro_rows = execution.micro_rows
     replicas = processes.count // (execution.tensor_parallel * execution.pipeline_parallel)
     typical = work.rows(0, 512)
     torch.cuda.reset_peak_memory_stats()
-    with start_trainer(shape, execution, settings, ROW_TOKENS, steps=1000) as trainer:
-        randomize(trainer)
+    with start_trainer(job.architecture, execution, settings, ROW_TOKENS, steps=1000) as trainer:
+        if execution.is_stock:
+            trainer.model.settle(typical[0], ROW_TOKENS)
 
         def batch(micro_batches: int) -> Any:
             return trainer.prepare(typical[: micro_batches * micro_rows * replicas])
@@ -162,7 +166,7 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
         "host_seconds": (long - short) / 4,
         "peak_allocated_gib": torch.cuda.max_memory_allocated() / 2**30,
         "peak_reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
-        "planned_gib": estimate_memory(shape, execution, settings, processes.count, ROW_TOKENS).total / 2**30,
+        "planned_gib": job.bytes_of(execution) / 2**30,
         "estimated_seconds": seconds,
         "estimated_tokens_per_second": tokens / seconds,
         "estimated_mfu": tokens / seconds * flops_per_token / peak_flops,

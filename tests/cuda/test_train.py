@@ -74,6 +74,26 @@ def test_whole_8b_model_trains_with_lora_in_24_gb(model, configure, monkeypatch)
     assert run.peak_bytes < 24 * 10**9
 
 
+@pytest.mark.parametrize(("name", "gigabytes"), [("llama-3.2-3b", 24), ("llama-3.1-8b", 85)])
+def test_whole_model_trains_with_its_optimizer_in_host_memory(model, configure, monkeypatch, name, gigabytes):
+    """The stand-in keeps no memory for host pages that nothing writes, so the weights are not loaded."""
+    card = replace(Hardware.here(), memory_bytes=gigabytes * 10**9, host_bytes=2**37)
+    monkeypatch.setattr(Hardware, "here", lambda: card)
+    monkeypatch.setattr(loop.Trainer, "load", lambda *_: None)
+    run = WatchedRun(configure(model(name), batch_rows=2), steps=2)
+    print(f"{run.peak_bytes / 2**30:.1f} GiB at the peak, with {run.execution}")
+    assert run.faults == [] and run.execution.offload and run.peak_bytes < card.usable_bytes
+    assert_on_the_tuned_path(run)
+
+
+@pytest.mark.parametrize("settings", [{}, {"recompute_layers": 2, "offload": True}], ids=["plain", "frugal"])
+def test_transformers_own_layers_train(model, configure, settings):
+    config = configure(model("llama-3.2-3b", **TWO_LAYERS), backend="transformers", micro_rows=1, **settings)
+    run = WatchedRun(config, steps=3)
+    assert run.faults == [] and run.execution.is_stock
+    assert sum("flash" in event.name for event in run.steps[-1]) >= 3 * 2 * 2  # rows, layers, passes
+
+
 def test_whole_width_gemma_trains_on_plain_layers(model, configure):
     layers = TWO_LAYERS | {"sliding_window_pattern": 2}
     assert WatchedRun(configure(model("gemma-3-4b", **layers), micro_rows=1), steps=3).faults == []
@@ -105,6 +125,7 @@ def test_two_gpus_train_and_save_without_a_warning_from_a_library(model, configu
         "data": {},
         "tensor": {"tensor_parallel": 2, "sequence_parallel": True, "precision": "fp8"},
         "pipeline": {"pipeline_parallel": 2},
+        "transformers": {"backend": "transformers", "offload": True},
     }
     train_on_two_gpus(model, configure, tmp_path, layouts)
 

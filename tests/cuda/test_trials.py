@@ -51,7 +51,7 @@ def test_a_plan_that_does_not_fit_is_refused_before_anything_is_tried_or_loaded(
     model, configure, monkeypatch
 ):
     here = Hardware.here
-    monkeypatch.setattr(Hardware, "here", lambda: replace(here(), memory_bytes=24 * 10**9))
+    monkeypatch.setattr(Hardware, "here", lambda: replace(here(), memory_bytes=16 * 10**9))
     monkeypatch.setattr(selfcheck, "try_candidate", lambda *_: pytest.fail("a candidate was tried"))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -32,11 +32,8 @@ SHAPE = {
     [
         ("attention_bias", {"attention_bias": True}),
         ("mlp_bias", {"mlp_bias": True}),
-        ("attention_dropout", {"attention_dropout": 0.1}),
-        ("resid_pdrop", {"model_type": "phi3", "resid_pdrop": 0.1}),
         ("hidden_act", {"hidden_act": "gelu"}),
         ("quantization_config", {"quantization_config": {"bits": 4}}),
-        ("architectures", {"architectures": ["LlamaForSequenceClassification"]}),
         ("rope_type", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
         ("partial_rotary_factor", {"partial_rotary_factor": 0.5}),
         ("use_sliding_window", {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}),
@@ -52,7 +49,7 @@ SHAPE = {
         ("model_type", {"model_type": "mixtral"}),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(key, changes):
+def test_our_layers_decline_by_name_what_they_do_not_compute(key, changes):
     with pytest.raises(CiteMegatronError, match=f"^config.json: {key}.* is not supported"):
         read_architecture(SHAPE | changes, "config.json")
 
@@ -82,10 +79,10 @@ def test_the_tensors_are_those_of_transformers(family):
     assert tensor_shapes(architecture) == {name: value.shape for name, value in model.named_parameters()}
 
 
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=2), st.integers(0, 45), st.integers(0, 45))
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.integers(0, 99), st.integers(0, 99))
 def test_a_flat_range_of_a_block_is_found_in_its_tensor(shape, start, end):
     tensor = np.arange(10 ** len(shape)).reshape([10] * len(shape))
-    block = Block("name", (3, 2)[: len(shape)], tuple(shape), start=4)
+    block = Block("name", (3, 2, 1)[: len(shape)], tuple(shape), start=4)
     parameter = [None] * 4 + tensor[block.region].ravel().tolist()
     parts = list(block.within(start, end))
     assert [n for part in parts for n in tensor[part.region].ravel()] == parameter[max(start, 4) : end]

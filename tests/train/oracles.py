@@ -62,7 +62,9 @@ def weighted_loss(model, samples, weights_of):
     total = count = 0
     for sample in samples:
         ids, weights = torch.tensor(sample), torch.tensor(weights_of(sample)[1:], dtype=torch.float32)
-        losses = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        losses = torch.nn.functional.cross_entropy(
+            model(ids[None], use_cache=False).logits[0, :-1], ids[1:], reduction="none"
+        )
         total, count = total + losses @ weights, count + weights.sum()
     return total / count
 
@@ -70,7 +72,7 @@ def weighted_loss(model, samples, weights_of):
 def plain_loop(config, first_target=lambda sample: 1, weights_of=None, model=None):
     """transformers and AdamW, one sample at a time. Returns the model, the losses and the gradient norms."""
     model, stream = model or reference_model(config.model), planned(config).stream
-    matrices = [weight for weight in model.parameters() if weight.ndim == 2]
+    matrices = [weight for weight in model.parameters() if weight.ndim != 1]
     vectors = [weight for weight in model.parameters() if weight.ndim == 1]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))

@@ -77,6 +77,7 @@ def test_a_dry_run_suggests_a_layout_that_fits_and_writes_nothing(configure, tmp
                 config.model,
                 "--data",
                 config.data,
+                "offload=false",
                 "--steps",
                 "7",
                 "--output",
@@ -98,9 +99,10 @@ def test_a_dry_run_suggests_a_layout_that_fits_and_writes_nothing(configure, tmp
 @pytest.mark.parametrize(
     ("name", "gigabytes", "settings"),
     [
-        ("llama-3.2-3b", 24, {}),
+        ("llama-3.2-3b", 16, {}),
+        ("llama-3.2-3b", 24, {"offload": False}),
         ("llama-3.2-3b", 85, {"micro_rows": 16, "recompute_layers": 0}),
-        ("llama-3.1-8b", 85, {"distributed_optimizer": False}),
+        ("llama-3.1-8b", 85, {"distributed_optimizer": False, "offload": False}),
     ],
 )
 def test_every_way_that_a_refusal_names_fits(name, gigabytes, settings):
@@ -125,4 +127,6 @@ def test_advice_after_running_out_of_memory_never_names_a_setting_that_is_at_its
     roomy = replace(choose(H100), micro_rows=4)
     assert job.smaller_than(roomy) == "set micro_rows=2"
     assert job.smaller_than(replace(roomy, micro_rows=1)) == "set micro_rows=1 recompute_layers=28"
-    assert "1 GPU with lora.rank=16" in job.smaller_than(replace(roomy, micro_rows=1, recompute_layers=28))
+    tight = replace(roomy, micro_rows=1, recompute_layers=28)
+    assert job.smaller_than(tight) == "set offload=true"
+    assert "1 GPU with lora.rank=16" in job.smaller_than(replace(tight, offload=True))

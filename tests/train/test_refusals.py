@@ -79,9 +79,11 @@ def test_unfit_settings(message, settings, refused, weightless):
 def test_an_unknown_model(refused, weightless, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     refused("no-such/model: not a folder, nor a model that the Hugging Face Hub gives", model="no-such/model")
-    edit_config(weightless, model_type="gpt2")
+    edit_config(weightless, model_type="t5")
+    refused("t5 is not a causal language model", model=weightless)
+    edit_config(weightless, model_type="of_my_own")
     refused(
-        "model_type 'gpt2' is not supported; use one of gemma3, gemma3_text, granite, llama", model=weightless
+        "transformers has no model_type 'of_my_own', and a model's own code is never run", model=weightless
     )
     (weightless / "config.json").write_text("{")
     refused("config.json: not valid JSON", model=weightless)
@@ -101,7 +103,6 @@ def test_pickled_weights(refused, weightless):
         ("score.weight has no place", {"score.weight": torch.ones(2)}),
         ("model.norm.weight has shape (31,)", {"model.norm.weight": torch.ones(31)}),
         ("has the type I8", {"model.norm.weight": torch.ones(32, dtype=torch.int8)}),
-        ("lm_head.weight differs from the embedding", {"lm_head.weight": torch.ones(389, 32)}),
     ],
 )
 def test_weights_that_are_not_the_configs(message, changes, refused, tmp_path):

@@ -10,6 +10,7 @@ from pytest import approx
 
 from cite_megatron.errors import CiteMegatronError, UnsupportedError
 from cite_megatron.export.stage import export_model
+from cite_megatron.hardware import free_memory_bytes
 from cite_megatron.run.checkpoints import Checkpoints
 from cite_megatron.train import loop, saving
 from cite_megatron.train.loop import train_model
@@ -109,7 +110,7 @@ def test_a_containers_limit_counts_as_the_hosts_memory(tmp_path):
     (group := tmp_path / "sys/fs/cgroup/job").mkdir(parents=True)
     (group / "memory.max").write_text("5000\n")
     (group / "memory.stat").write_text("anon 1000\nfile 3000\nshmem 500\n")
-    assert saving.free_memory_bytes(tmp_path) == 3500
+    assert free_memory_bytes(tmp_path) == 3500
 
 
 def test_a_disk_that_fills_under_tensorboard_gives_one_error_that_names_the_file(configure, ranks, tmp_path):

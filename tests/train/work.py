@@ -27,7 +27,7 @@ from cite_megatron.train.trainer import Trainer, start_trainer
 
 
 def planned(config):
-    return resolve(config, Hardware.here())
+    return resolve(config, Hardware.here(), 1)
 
 
 @contextmanager
@@ -59,6 +59,12 @@ def loss_and_gradients(model, rows, execution, row_tokens=256):
 def in_each_layout(model, rows, layouts):
     with joined_processes():
         return [loss_and_gradients(model, rows, layout) for layout in layouts]
+
+
+def train_in_small_slabs(*configs):
+    with patch("cite_megatron.train.offload.SLAB", 1000), joined_processes():
+        for config in configs:
+            train_in_small_buckets(config)
 
 
 def train_in_small_buckets(config):

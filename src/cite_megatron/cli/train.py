@@ -32,6 +32,9 @@ def train(
     pipeline_parallel: int = typer.Option(None, help="Stages that share the layers.  [default: 1]"),
     dry_run: bool = typer.Option(False, "--dry-run", help="Print steps, memory and time, and train nothing."),
     gpus: int = typer.Option(None, min=1, help="How many GPUs --dry-run plans for.  [default: those here]"),
+    gpu_memory: float = typer.Option(
+        None, min=1, metavar="GIB", help="Of each GPU that --dry-run plans for."
+    ),
 ) -> None:
     """Continually pre-train a model on one arm of a dataset.
 
@@ -58,12 +61,15 @@ def train(
     if not dry_run:
         if gpus:
             raise SettingsError(f"--gpus is for --dry-run; to train, use torchrun --nproc-per-node {gpus}")
+        if gpu_memory:
+            raise SettingsError("--gpu-memory is for --dry-run; a run measures its GPU")
         train_model(load_config(TrainConfig, config, settings or (), flags))
         return
     from cite_megatron.plan.dry_run import plan_run
 
     # A plan writes nothing, so it needs no output folder.
-    print(plan_run(load_config(TrainConfig, config, settings or (), {**flags, "output": output or ""}), gpus))
+    chosen = load_config(TrainConfig, config, settings or (), {**flags, "output": output or ""})
+    print(plan_run(chosen, gpus, gpu_memory))
 
 
 @commands.command()

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,9 @@ from cite_megatron.folders.files import naming, write_json
 from cite_megatron.folders.results import own_files, read_manifest
 from cite_megatron.hub import split_revision
 from cite_megatron.pretrained.files import ADAPTER_CONFIG, VOCABULARY_FILES, WEIGHTS, WEIGHTS_INDEX
+from cite_megatron.pretrained.network import Network, auto_class, in_transformers
 from cite_megatron.progress import log, progress
-from cite_megatron.run.base import in_transformers, model_files, open_tokenizer, token_ids
+from cite_megatron.run.base import model_files, open_tokenizer, token_ids
 from cite_megatron.run.record import MODEL_FILES, START
 from cite_megatron.run.tensors import write_safetensors
 
@@ -33,7 +36,9 @@ def write_model(trained: RunWeights, folder: Path, dtype: StoredType) -> dict[st
         _declare_type(folder / "config.json", dtype)
     written_as = base_type(run) if dtype == "base" else dtype
     card = _write_card(model_card(run, trained.checkpoint, written_as), folder.parent, folder)
-    weights = _write_weights(trained, folder, dtype)
+    weights = (_save_network if isinstance(trained.architecture, Network) else _write_weights)(
+        trained, folder, dtype
+    )
     _check(trained, folder, written_as)
     # Of a config whose type alone was changed, the weights' checksums tell.
     return {
@@ -148,15 +153,34 @@ def _write_weights(trained: RunWeights, folder: Path, dtype: StoredType) -> dict
     return {file: checksum(folder / file) for file in files}
 
 
+def _save_network(trained: RunWeights, folder: Path, dtype: StoredType) -> dict[str, str]:
+    """transformers turns its module's tensors back into those of the files, such as one for each expert."""
+    network, tensors = trained.architecture, trained.run.start["tensors"]
+    assert isinstance(network, Network)
+    config = json.loads((folder / "config.json").read_bytes())
+    if config.pop("quantization_config", None):  # the weights were expanded as they loaded
+        write_json(folder / "config.json", config)
+    values = {tensors[name].get("name", name): each for name, each in trained.read(tensors, dtype).items()}
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as saved,
+        in_transformers(f"{folder.parent}: cannot be written"),
+    ):
+        network.outline.save_pretrained(saved, state_dict=values, max_shard_size=SHARD_BYTES)
+        for file in Path(saved).glob("model*.safetensors*"):
+            shutil.copymode(folder / "config.json", file)  # safetensors makes its files private
+            file.rename(folder / file.name)
+    return {file.name: checksum(file) for file in sorted(folder.glob("*.safetensors"))}
+
+
 def _check(trained: RunWeights, folder: Path, dtype: str) -> None:
     """Loads the folder as a user will. transformers maps the weights' files, and does not copy them."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
     failed = f"{trained.run.path}: its export failed its own check, and was not kept"
     with in_transformers(f"{failed}: transformers cannot load it"):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
+        model, report = auto_class(
+            AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        ).from_pretrained(folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True)
         ids = token_ids(open_tokenizer(folder))
     faults = [f"{kind.replace('_', ' ')} {sorted(names)[0]}" for kind, names in report.items() if names]
     if (loaded_as := str(model.dtype).removeprefix("torch.")) != dtype:
@@ -172,7 +196,10 @@ def write_adapter(weights: RunWeights, folder: Path, dtype: StoredType, base: st
     if not weights.lora:
         raise InputError(f"{weights.run.path}: has no adapters, since it was trained without lora.rank")
     # PEFT goes by the modules of the loaded model. A vision tower has some of the same names.
-    text_model = "model.language_model." if weights.architecture.multimodal else "model."
+    shape, adapters = weights.architecture, weights.adapters
+    text_model = "model.language_model." if shape.multimodal else "model."
+    names = {name: re.sub(r"^model\.", text_model, name) for name in adapters}
+    modules = sorted({own.rsplit(".", 2)[0] for own in names.values()})
     name, revision = split_revision(base)
     config = {
         "peft_type": "LORA",
@@ -181,12 +208,10 @@ def write_adapter(weights: RunWeights, folder: Path, dtype: StoredType, base: st
         "revision": revision,
         "r": weights.lora["rank"],
         "lora_alpha": weights.lora["alpha"],
-        "target_modules": rf"{text_model}layers\.\d+\.\w+\.({'|'.join(weights.targets)})",
+        "target_modules": modules,
+        "fan_in_fan_out": isinstance(shape, Network) and any(map(shape.is_transposed, shape.linears)),
     }
     write_json(folder / ADAPTER_CONFIG, config)
     stored_type = torch.float32 if dtype == "base" else getattr(torch, dtype)  # the base has no adapters
-    tensors = {
-        f"base_model.model.{text_model}{name.removeprefix('model.')}": values.to(stored_type)
-        for name, values in weights.adapters.items()
-    }
+    tensors = {f"base_model.model.{names[name]}": values.to(stored_type) for name, values in adapters.items()}
     write_safetensors(folder / "adapter_model.safetensors", weights.finite(tensors))

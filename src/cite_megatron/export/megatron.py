@@ -30,7 +30,8 @@ _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_e
 
 
 def write_megatron(weights: RunWeights, folder: Path, dtype: StoredType) -> None:
-    shape = weights.architecture
+    if not isinstance(shape := weights.architecture, Architecture):
+        raise UnsupportedError(f"{weights.run.path}: megatron's GPTModel cannot compute it; use --format hf")
     write_json(folder / ARGUMENTS, _arguments(shape, str(weights.run.path)))
     # megatron asks for each of these modules' extra state, such as FP8 scales, even where there is none.
     keys = [
@@ -40,17 +41,17 @@ def write_megatron(weights: RunWeights, folder: Path, dtype: StoredType) -> None
     ]
     write_whole(
         folder,
-        _pieces(weights, dtype),
+        _pieces(weights, shape, dtype),
         dict.fromkeys([*keys, "decoder.final_layernorm._extra_state/shard_0_1"], [None]),
     )
 
 
-def _pieces(weights: RunWeights, dtype: StoredType) -> Iterator[Piece]:
-    shape, hidden = weights.architecture, weights.architecture.hidden_size
+def _pieces(weights: RunWeights, shape: Architecture, dtype: StoredType) -> Iterator[Piece]:
+    hidden = shape.hidden_size
     ends: dict[str, tuple[int, ...]] = {"decoder.final_layernorm.weight": (hidden,)}
     for name in ("embedding.word_embeddings.weight", *([] if shape.tied else ["output_layer.weight"])):
         ends[name] = (shape.vocabulary, hidden)
-    yield from (Piece.whole(name, values) for name, values in _assembled(weights, ends, dtype).items())
+    yield from (Piece.whole(name, values) for name, values in _assembled(weights, shape, ends, dtype).items())
 
     parts: dict[str, tuple[int, ...]] = {
         "self_attention.linear_qkv.layer_norm_weight": (hidden,),
@@ -67,7 +68,10 @@ def _pieces(weights: RunWeights, dtype: StoredType) -> Iterator[Piece]:
     with progress("exporting", shape.layers) as advance:
         for layer in range(shape.layers):
             found = _assembled(
-                weights, {f"decoder.layers.{layer}.{part}": size for part, size in parts.items()}, dtype
+                weights,
+                shape,
+                {f"decoder.layers.{layer}.{part}": size for part, size in parts.items()},
+                dtype,
             )
             for part, values in zip(parts, found.values(), strict=True):
                 place = (shape.layers, *values.shape), (layer, *[0] * values.ndim)
@@ -76,9 +80,9 @@ def _pieces(weights: RunWeights, dtype: StoredType) -> Iterator[Piece]:
 
 
 def _assembled(
-    weights: RunWeights, shapes: dict[str, tuple[int, ...]], dtype: StoredType
+    weights: RunWeights, shape: Architecture, shapes: dict[str, tuple[int, ...]], dtype: StoredType
 ) -> dict[str, torch.Tensor]:
-    blocks = {name: parameter_blocks(weights.architecture, name, size, 0, 1) for name, size in shapes.items()}
+    blocks = {name: parameter_blocks(shape, name, size, 0, 1) for name, size in shapes.items()}
     tensors = weights.read(dict.fromkeys(block.tensor for each in blocks.values() for block in each), dtype)
     return {name: torch.cat([tensors[b.tensor][b.region] for b in each]) for name, each in blocks.items()}
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
@@ -13,6 +14,7 @@ from cite_megatron.errors import DamagedError, DivergedError, DownloadError, Inp
 from cite_megatron.pretrained.architecture import Architecture
 from cite_megatron.pretrained.files import Pretrained, StoredTensor, read_tensor
 from cite_megatron.pretrained.mapping import DOWN, EMBEDDING, HEAD, UP, adapter_shapes, checked_targets
+from cite_megatron.pretrained.network import Network
 from cite_megatron.progress import log
 from cite_megatron.run.base import base_samples, sample_of
 from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
@@ -31,8 +33,9 @@ class RunWeights:
         self._open_base = open_base
 
     @cached_property
-    def architecture(self) -> Architecture:
-        return Pretrained.open(str(self.run.path / START / MODEL_FILES)).architecture
+    def architecture(self) -> Architecture | Network:
+        found = Pretrained.open(str(self.run.path / START / MODEL_FILES)).architecture
+        return found if isinstance(found, Network) else replace(found, tied=self.run.start["tied"])
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -47,12 +50,13 @@ class RunWeights:
         return self.base.tensors()
 
     def type_of(self, name: str, dtype: StoredType) -> torch.dtype:
-        return getattr(torch, self.run.start["tensors"][name]["dtype"] if dtype == "base" else dtype)
+        own = getattr(torch, self.run.start["tensors"][name]["dtype"])
+        return getattr(torch, dtype) if dtype != "base" and own.is_floating_point else own
 
     def read(self, names: Iterable[str], dtype: StoredType) -> dict[str, torch.Tensor]:
         start, names = self.run.start, list(names)
         # Some tied models store their head as well, and then so does their export.
-        if start["tied"] and HEAD in names:
+        if start["tied"] and HEAD in names and EMBEDDING in start["tensors"]:
             head = self.read([EMBEDDING], dtype)[EMBEDDING]
             return {HEAD: head, **self.read((name for name in names if name != HEAD), dtype)}
         frozen = [name for name in names if self.lora or name in start.get("untrained", ())]
@@ -89,6 +93,10 @@ class RunWeights:
         down, up = (self.adapters.get(name.removesuffix("weight") + part) for part in (DOWN, UP))
         if down is None or up is None:
             return weight
+        if isinstance(shape := self.architecture, Network) and shape.is_transposed(
+            name.removesuffix(".weight")
+        ):
+            up, down = down.T, up.T
         return weight.float().addmm(up, down, alpha=self.lora["alpha"] / self.lora["rank"])
 
 
@@ -138,7 +146,8 @@ def faithful_type(weights: RunWeights) -> StoredType:
         return "float32"
     error = change = 0.0
     for name, origin in origins.items():
-        tensor = weights.read([name], "float32")[name]
+        if not (tensor := weights.read([name], "float32")[name]).is_floating_point():
+            continue
         trained, stands_for = sample_of(tensor), tensor.numel() / len(origin)
         rounded = trained.to(weights.type_of(name, "base")).to(getattr(torch, loaded_as)).float()
         error += stands_for * float((rounded - trained).double().square().sum())

@@ -112,9 +112,8 @@ class TorchAttention(torch.nn.Module):
 
     def __init__(self, config: Any, layer_number: int, **_: Any) -> None:
         super().__init__()
-        window_tokens = config.architecture.layer_kinds[layer_number - 1].window_tokens
-        self._looks_back, self._scale = (window_tokens or 0) - 1, config.softmax_scale
-        self._kernel = _KERNELS.get(config.execution.attention)
+        self._window = config.architecture.layer_kinds[layer_number - 1].window_tokens
+        self._kernel, self._scale = config.execution.attention, config.softmax_scale
 
     def forward(
         self,
@@ -126,29 +125,39 @@ class TorchAttention(torch.nn.Module):
         packed_seq_params: PackedSeqParams,
         **_: Any,
     ) -> torch.Tensor:
-        bounds, longest = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
-        if self._kernel:
-            looks_back = self._looks_back if self._looks_back + 1 < longest else -1
-            return self._kernel(
-                (query, key, value), (bounds, bounds, longest, longest), looks_back, self._scale
-            )
-        lengths = packed_seq_params.lengths
-        samples = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
-        with sdpa_kernel(_SDPA_KERNELS):
-            return torch.cat([self._attend(*sample) for sample in samples])
+        samples = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q, packed_seq_params.lengths
+        return attend_within_samples(self._kernel, (query, key, value), *samples, self._window, self._scale)
 
-    def _attend(self, *sample: torch.Tensor) -> torch.Tensor:
-        tokens, looks_back = len(sample[0]), self._looks_back
-        mask = None
-        if 0 <= looks_back < tokens - 1:
-            mask = sample[0].new_ones((tokens, tokens), dtype=torch.bool).tril().triu(-looks_back)
-        query, key, value = (part.transpose(0, 1)[None] for part in sample)
-        if query.is_cuda:  # with shared keys, fp32 and masks get the kernel that stores every score
-            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        attended = F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True
-        )
-        return attended[0].transpose(0, 1)
+
+def attend_within_samples(
+    kernel: str,
+    heads: tuple[torch.Tensor, ...],
+    bounds: torch.Tensor,
+    longest: int,
+    lengths: list[int],
+    window: int | None,
+    scale: float | None,
+) -> torch.Tensor:
+    """`heads` are q, k and v as [tokens, heads, size]. A `window` counts the token itself."""
+    if kernel != "sdpa":
+        looks_back = window - 1 if window and window < longest else -1
+        return _KERNELS[kernel](heads, (bounds, bounds, longest, longest), looks_back, scale)
+    samples = zip(*(part.split(lengths) for part in heads), strict=True)
+    with sdpa_kernel(_SDPA_KERNELS):
+        return torch.cat([_attend(sample, window, scale) for sample in samples])
+
+
+def _attend(sample: tuple[torch.Tensor, ...], window: int | None, scale: float | None) -> torch.Tensor:
+    tokens, mask = len(sample[0]), None
+    if window and window < tokens:
+        mask = sample[0].new_ones((tokens, tokens), dtype=torch.bool).tril().triu(1 - window)
+    query, key, value = (part.transpose(0, 1)[None] for part in sample)
+    if query.is_cuda:  # with shared keys, fp32 and masks get the kernel that stores every score
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    attended = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+    )
+    return attended[0].transpose(0, 1)
 
 
 # Each takes q, k and v; the samples' bounds and the longest length, for queries and for keys; how many

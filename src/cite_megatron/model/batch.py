@@ -4,6 +4,7 @@ The rows are joined into a single sequence, and the samples' bounds keep them ap
 lengths is worked out here on the host, so that the device is never asked for a size.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from cite_megatron.pretrained.architecture import Architecture
+from cite_megatron.pretrained.network import Network
 
 NO_TARGET = -1
 
@@ -125,19 +127,24 @@ def pack(rows: Sequence[Row], padded_tokens: int = 1, target_multiple: int = 1) 
     )
 
 
-def count_work(architecture: Architecture, rows: Sequence[Row], frozen: bool = False) -> tuple[int, float]:
+def count_work(
+    architecture: Architecture | Network, rows: Sequence[Row], frozen: bool = False
+) -> tuple[int, float]:
     """Real tokens, and the FLOPs of their forward and backward passes: no padding, and no recomputation.
 
     A `frozen` matrix needs no gradient of its own, and the adapters beside it count for nothing.
     """
     lengths = np.concatenate([[0], *(row.lengths for row in rows)]).astype(np.int64)
-    attended_pairs = 0
-    for window, count in Counter(kind.window_tokens for kind in architecture.layer_kinds).items():
+    windows: list[int | None] = [None] * architecture.layers
+    if isinstance(architecture, Network):  # as if every layer attended to the whole sample
+        width, matrices = architecture.hidden_size, sum(map(math.prod, architecture.used_matrices))
+    else:
+        windows = [kind.window_tokens for kind in architecture.layer_kinds]
+        width = architecture.heads * architecture.head_size
+        matrices = architecture.layers * architecture.layer_matrix_parameters
+    attended_pairs, tokens = 0, int(lengths.sum())
+    for window, count in Counter(windows).items():
         seen = np.minimum(lengths, window or lengths)
         attended_pairs += count * int((seen * (seen + 1) // 2 + (lengths - seen) * seen).sum())
-    layers, tokens = architecture.layers, int(lengths.sum())
-    matrices = (
-        layers * architecture.layer_matrix_parameters + architecture.vocabulary * architecture.hidden_size
-    )
-    attention_width = architecture.heads * architecture.head_size
-    return tokens, (4.0 if frozen else 6.0) * matrices * tokens + 12.0 * attention_width * attended_pairs
+    matrices += architecture.vocabulary * architecture.hidden_size
+    return tokens, (4.0 if frozen else 6.0) * matrices * tokens + 12.0 * width * attended_pairs

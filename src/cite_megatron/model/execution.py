@@ -26,7 +26,7 @@ class Execution:
     device: torch.device
     precision: Literal["fp32", "bf16", "fp8"] = "fp32"
     fp8_recipe: str = "tensorwise"
-    backend: Literal["torch", "transformer_engine"] = "torch"
+    backend: Literal["torch", "transformer_engine", "transformers"] = "torch"
     compile: bool = False
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
@@ -39,15 +39,21 @@ class Execution:
     fp8_output_layer: bool = False
     recast_layers: int = 0  # these keep no FP8 copy of their weights, and cast them at each use
     adapters: Adapters | None = None
+    offload: bool = False  # the master weights and Adam's moments lie in host memory
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
     @property
+    def is_stock(self) -> bool:
+        """Whether the model is transformers' own module."""
+        return self.backend == "transformers"
+
+    @property
     def is_plain(self) -> bool:
         """Whether only torch's ordinary operators run, one by one."""
-        return self == self.plain()
+        return self.is_stock or self == self.plain()
 
     def plain(self) -> "Execution":
         """The same layout and weights on the path that the others are checked against. It has no FP8."""
@@ -64,7 +70,8 @@ class Execution:
     def static_shapes(self) -> bool:
         """Whether every micro-batch is padded to one length. A lone CPU computes on real tokens alone."""
         shapes_are_shared = self.pipeline_parallel > 1 or self.sequence_parallel
-        return self.on_gpu or self.compile or self.fused or self.precision == "fp8" or shapes_are_shared
+        has_kernels = self.on_gpu or self.compile or self.fused or self.precision == "fp8"
+        return (has_kernels or shapes_are_shared) and not self.is_stock
 
     def batch_tokens(self, tokens: int) -> int:
         """The padded length of a micro-batch. FP8 needs whole blocks of tokens on each rank."""
@@ -73,7 +80,10 @@ class Execution:
 
     def loss_chunk_tokens(self, batch_tokens: int) -> int:
         """Each chunk passes over the head's whole gradient, which favours large ones where memory is fast."""
-        most_tokens = 4096 if self.fused else 2048 if self.on_gpu and not self.is_plain else 512
+        is_reference = self.is_plain and not self.is_stock
+        most_tokens = 4096 if self.fused else 2048 if self.on_gpu and not is_reference else 512
+        if self.offload and self.recompute_layers:  # then memory is very short
+            most_tokens //= 4
         chunks = math.ceil(batch_tokens / most_tokens)
         multiple = 16 if self.fp8_output_layer else 8
         return math.ceil(batch_tokens / (multiple * chunks)) * multiple

@@ -24,6 +24,25 @@ _GRAPH_SCOPE = (
 )
 
 
+def runtime_config(execution: Execution, **layers: Any) -> Any:
+    """Without `layers` it serves the schedule and the optimizer, for a model that megatron does not build."""
+    config = TransformerConfig(
+        perform_initialization=False,
+        params_dtype=execution.dtype,
+        pipeline_dtype=execution.dtype,
+        bf16=execution.precision != "fp32",
+        tensor_model_parallel_size=execution.tensor_parallel,
+        pipeline_model_parallel_size=execution.pipeline_parallel,
+        sequence_parallel=execution.sequence_parallel,
+        batch_p2p_sync=False,
+        **{_GRAPH_SCOPE: []},
+        calculate_per_token_loss=True,  # so that megatron adds gradients up and leaves the mean to us
+        **layers or {"num_layers": 1, "hidden_size": 1, "num_attention_heads": 1},
+    )
+    config.execution = execution  # the config is all that megatron passes to the modules of a spec
+    return config
+
+
 def transformer_config(architecture: Architecture, execution: Execution, batch_tokens: int) -> Any:
     options: dict[str, Any] = {}
     if execution.recompute_layers:
@@ -38,7 +57,8 @@ def transformer_config(architecture: Architecture, execution: Execution, batch_t
         options |= {"fp8": fp8_format, "fp8_recipe": execution.fp8_recipe}
     if architecture.window_tokens and architecture.window_tokens < batch_tokens:
         options["window_size"] = (architecture.window_tokens - 1, 0)
-    config = TransformerConfig(
+    config = runtime_config(
+        execution,
         num_layers=architecture.layers,
         hidden_size=architecture.hidden_size,
         ffn_hidden_size=architecture.mlp_size,
@@ -55,20 +75,9 @@ def transformer_config(architecture: Architecture, execution: Execution, batch_t
         softmax_scale=architecture.scales.attention,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        perform_initialization=False,
-        params_dtype=execution.dtype,
-        pipeline_dtype=execution.dtype,
-        bf16=execution.precision != "fp32",
-        tensor_model_parallel_size=execution.tensor_parallel,
-        pipeline_model_parallel_size=execution.pipeline_parallel,
-        sequence_parallel=execution.sequence_parallel,
-        batch_p2p_sync=False,
-        **{_GRAPH_SCOPE: []},
-        calculate_per_token_loss=True,  # so that megatron adds gradients up and leaves the mean to us
         **options,
     )
-    # The config is all that megatron passes to the modules of a spec.
-    config.execution, config.architecture = execution, architecture
+    config.architecture = architecture
     return config
 
 

@@ -14,6 +14,7 @@ from cite_megatron.hardware import ENGINE, GET_ENGINE, Hardware
 from cite_megatron.model.execution import Adapters, Execution
 from cite_megatron.pretrained.architecture import Architecture
 from cite_megatron.pretrained.mapping import checked_targets
+from cite_megatron.pretrained.network import Network
 from cite_megatron.progress import counted
 from cite_megatron.run.config import TrainSettings
 
@@ -27,7 +28,7 @@ ATTENTION_KERNELS = {
 
 
 def candidates(
-    settings: TrainSettings, architecture: Architecture, hardware: Hardware, processes: int
+    settings: TrainSettings, architecture: Architecture | Network, hardware: Hardware, processes: int
 ) -> list[Execution]:
     """What the settings allow and the machine has, each backend's tuned form first. There is at least one."""
     _check_layout(settings, architecture, processes)
@@ -40,7 +41,7 @@ def candidates(
     return [way for way, lack in ways.items() if not lack]
 
 
-def lacks(execution: Execution, architecture: Architecture, hardware: Hardware) -> Iterator[str]:
+def lacks(execution: Execution, architecture: Architecture | Network, hardware: Hardware) -> Iterator[str]:
     """Each reason against a way to run, with its cure. `doctor` prints these."""
     precision, engine, flash = execution.precision, execution.backend == ENGINE, execution.attention != "sdpa"
     capability = FP8_NEEDS[execution.fp8_recipe][0] if precision == "fp8" else (8, 0)
@@ -53,11 +54,14 @@ def lacks(execution: Execution, architecture: Architecture, hardware: Hardware) 
             f"needs a GPU of compute capability {capability[0]}.{capability[1]}, which {hardware.name} "
             f"lacks; set precision={'bf16' if precision == 'fp8' else 'fp32'}"
         )
-    if precision == "fp8":
+    if isinstance(architecture, Network):
+        if precision == "fp8" or execution.compile or not execution.is_stock:
+            yield f"needs the tuned layers{_why_not(architecture)}; unset precision, compile and backend"
+    elif precision == "fp8":
         yield from _fp8_lacks(execution, architecture)
     if precision == "fp32" and (engine or flash):
         yield "needs BF16 or FP8; leave backend and attention at auto"
-    if engine and (execution.adapters or not architecture.has_llama_layers):
+    if engine and (execution.adapters or not getattr(architecture, "has_llama_layers", False)):
         yield "needs Llama's kind of layer, and no LoRA; set backend=torch"
     if engine and not hardware.has_transformer_engine:
         yield f"needs Transformer Engine, and {hardware.engine_fault or 'it is absent'}; {GET_ENGINE}"
@@ -65,6 +69,10 @@ def lacks(execution: Execution, architecture: Architecture, hardware: Hardware) 
         yield "needs Triton; run `pip install triton`, or set compile=false"
     if execution.attention == "flash3" and not (hardware.capability[0] == 9 and hardware.has_flash3):
         yield "needs a Hopper GPU, and the hopper folder of github.com/Dao-AILab/flash-attention built"
+
+
+def _why_not(network: Network) -> str:
+    return f", and its {network.reason}" if network.reason else ""
 
 
 def _fp8_lacks(execution: Execution, architecture: Architecture) -> Iterator[str]:
@@ -82,7 +90,9 @@ def _fp8_lacks(execution: Execution, architecture: Architecture) -> Iterator[str
         yield "needs Transformer Engine; use that, or set fp8_recipe=tensorwise"
 
 
-def _ways(settings: TrainSettings, architecture: Architecture, hardware: Hardware) -> Iterator[Execution]:
+def _ways(
+    settings: TrainSettings, architecture: Architecture | Network, hardware: Hardware
+) -> Iterator[Execution]:
     precision = settings.precision_on(hardware.is_gpu)
     common = Execution(
         device=hardware.device,
@@ -95,6 +105,12 @@ def _ways(settings: TrainSettings, architecture: Architecture, hardware: Hardwar
         sequence_parallel=settings.sequence_parallel and settings.tensor_parallel > 1,
         adapters=_adapters(settings, architecture),
     )
+    flash = hardware.is_gpu and precision != "fp32"
+    if isinstance(architecture, Network):
+        backend = "transformers" if settings.backend == "auto" else settings.backend
+        kernel: Any = ("flash2" if flash else "sdpa") if settings.attention == "auto" else settings.attention
+        yield replace(common, backend=backend, attention=kernel, compile=bool(settings.compile))
+        return
     if settings.backend != "torch" and settings.attention == "auto":
         yield replace(common, backend="transformer_engine")
     if settings.backend == ENGINE:
@@ -111,7 +127,7 @@ def _ways(settings: TrainSettings, architecture: Architecture, hardware: Hardwar
         ]
     kernels: list[Any] = [settings.attention]
     if settings.attention == "auto":
-        kernels = ["flash2", "flash3"] if hardware.is_gpu and precision != "fp32" else ["sdpa"]
+        kernels = ["flash2", "flash3"] if flash else ["sdpa"]
     yield from (replace(form, attention=kernel) for form in forms for kernel in kernels)
     if settings.attention == "auto":  # the last resort
         yield replace(forms[-1], attention="sdpa")
@@ -125,6 +141,8 @@ def name_of(execution: Execution, engine_attention: str | None = None) -> str:
     if execution.backend == "transformer_engine":
         kernel = f" with {engine_attention}" if engine_attention else ""
         return f"Transformer Engine layers{kernel}, {precision}"
+    if execution.is_stock:
+        return f"transformers' own layers, {precision}"
     layers = "fused torch layers" if execution.fused else "torch layers"
     if execution.cublaslt:
         layers += " on cuBLASLt"
@@ -147,19 +165,27 @@ def describe(
         f"micro-batches of {counted(execution.micro_rows, 'row')}",
         f"{counted(recast, 'layer')} without cached FP8 weights" if recast else "",
         f"{counted(recomputed, 'layer')} recomputed" if recomputed else "",
+        "the optimizer's state in host memory" if execution.offload else "",
     ]
     return ", ".join(filter(None, parts))
 
 
-def _adapters(settings: TrainSettings, architecture: Architecture) -> Adapters | None:
+def _adapters(settings: TrainSettings, architecture: Architecture | Network) -> Adapters | None:
     if lora := settings.lora.resolved():
         targets = checked_targets(architecture, settings.lora.targets)
         return Adapters(lora["rank"], lora["alpha"] / lora["rank"], targets)
     return None
 
 
-def _check_layout(settings: TrainSettings, architecture: Architecture, processes: int) -> None:
+def _check_layout(settings: TrainSettings, architecture: Architecture | Network, processes: int) -> None:
     tensor, pipeline = settings.tensor_parallel, settings.pipeline_parallel
+    if isinstance(architecture, Network):
+        if tensor * pipeline > 1:
+            raise SettingsError(
+                f"tensor_parallel and pipeline_parallel need the tuned layers{_why_not(architecture)}; "
+                "leave them at 1"
+            )
+        return
     shared_out = (
         ("tensor_parallel", tensor, architecture.heads, "attention heads"),
         ("tensor_parallel", tensor, architecture.kv_heads, "key/value heads"),

@@ -1,6 +1,8 @@
 """Forecasts a run without starting it: its steps, each GPU's memory, its time, and a layout that fits."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -29,10 +31,19 @@ class Forecast:
         return self.plan.job.fits(self.plan.job.execution)
 
 
-def forecast(config: TrainConfig, gpus: int | None = None) -> Forecast:
+def forecast(config: TrainConfig, gpus: int | None = None, gpu_gib: float | None = None) -> Forecast:
     """For `gpus` of this machine's kind, by default all of them. A machine with none plans for an H100."""
     present = gpu_count()
     hardware = Hardware.here() if present else replace(H100, has_transformer_engine=config.backend == ENGINE)
+    if gpu_gib:  # of a card that is not here, so its speed and its host are unknown
+        size: Any = {
+            "name": f"a GPU of {gpu_gib:g} GiB",
+            "memory_bytes": int(gpu_gib * 2**30),
+            "host_bytes": math.inf,
+        }
+        hardware = replace(hardware, **size)
+    else:
+        hardware = replace(hardware, host_bytes=hardware.host_bytes / min(gpus or present or 1, present or 1))
     plan = resolve(config, hardware, gpus or present or config.tensor_parallel * config.pipeline_parallel)
     job, first_rows = plan.job, plan.stream.batch(1)  # rows are shuffled, so those stand for all
     tokens, flops = (
@@ -44,8 +55,8 @@ def forecast(config: TrainConfig, gpus: int | None = None) -> Forecast:
     return Forecast(plan, backend, tokens, flops * job.slowdown / speed / 3600 if speed else None)
 
 
-def plan_run(config: TrainConfig, gpus: int | None = None) -> str:
-    run = forecast(config, gpus)
+def plan_run(config: TrainConfig, gpus: int | None = None, gpu_gib: float | None = None) -> str:
+    run = forecast(config, gpus, gpu_gib)
     job, stream, fits = run.plan.job, run.plan.stream, "fits" if run.fits else "DOES NOT FIT"
     memory, precision = job.memory(job.execution), job.execution.precision
     time = f"unknown for {precision} on {job.hardware.name}; a run shows its time left"
@@ -57,7 +68,8 @@ def plan_run(config: TrainConfig, gpus: int | None = None) -> str:
         "steps": f"{stream.steps:,} of {counted(job.settings.step_rows, 'row')}: "
         f"{counted(stream.epochs, 'epoch')}, about {run.tokens:,.0f} tokens",
         "memory per GPU": f"about {gib(memory.total)} of {gib(job.hardware.usable_bytes)} usable: {fits}",
-        **{f"  {part}": gib(size) for part, size in vars(memory).items()},
+        **{f"  {part}": gib(size) for part, size in vars(memory).items() if part != "host"},
+        **({"host memory": f"{gib(memory.host)} for each GPU"} if memory.host else {}),
         "time": time,
         "suggested layout": job.suggestion(),
     }

@@ -13,21 +13,27 @@ from cite_megatron.model.execution import Execution
 from cite_megatron.plan.candidates import candidates
 from cite_megatron.plan.memory import Memory, estimate_memory, fit_to_memory, gib
 from cite_megatron.pretrained.architecture import Architecture
+from cite_megatron.pretrained.network import Network
 from cite_megatron.progress import counted
 from cite_megatron.run.config import Lora, TrainSettings
 
 _MOST_GPUS = 1024
 _GPUS_IN_A_NODE = 8
 _SUGGESTED_LORA_RANK = 16
+_OFFLOAD_COST = 0.05  # of a step of the default size, by benchmarks/gpu_budget.py
 
 
 @dataclass(frozen=True)
 class Job:
     settings: TrainSettings
-    architecture: Architecture
+    architecture: Architecture | Network
     hardware: Hardware
     gpus: int  # or processes on CPUs
     row_tokens: int
+
+    def __post_init__(self) -> None:
+        if self.settings.backend == "transformers" and isinstance(self.architecture, Architecture):
+            object.__setattr__(self, "architecture", self.architecture.network)
 
     @cached_property
     def candidates(self) -> list[Execution]:
@@ -51,11 +57,14 @@ class Job:
         return not self.hardware.is_gpu or self.memory(execution).fits(self.hardware)
 
     def refuse_unless_it_fits(self) -> None:
+        memory, hardware = self.memory(self.execution), self.hardware
         if not self.fits(self.execution):
-            raise UnsupportedError(
-                f"the run does not fit: it needs {gib(self.bytes_of(self.execution))} on each GPU, and "
-                f"{self.hardware.name} has {gib(self.hardware.usable_bytes)} for it; use {self.suggestion()}"
-            )
+            lack = f"{gib(memory.total)} on each GPU, and {hardware.name} has {gib(hardware.usable_bytes)}"
+            if memory.total <= hardware.usable_bytes:
+                lack = (
+                    f"{gib(memory.host)} of host memory for each GPU, and there is {gib(hardware.host_bytes)}"
+                )
+            raise UnsupportedError(f"the run does not fit: it needs {lack} for it; use {self.suggestion()}")
 
     @property
     def slowdown(self) -> float:
@@ -65,7 +74,11 @@ class Job:
         recomputed_share = execution.recompute_layers * stages / self.architecture.layers
         replicas = self.gpus // (execution.tensor_parallel * stages)
         micro_batches = self.settings.step_rows / (execution.micro_rows * replicas)
-        return (1 + recomputed_share / 3) * (math.ceil(micro_batches) + stages - 1) / micro_batches
+        return (
+            (1 + recomputed_share / 3 + _OFFLOAD_COST * execution.offload)
+            * (math.ceil(micro_batches) + stages - 1)
+            / micro_batches
+        )
 
     def suggestion(self) -> str:
         """The quickest layout that fits these GPUs. Or else LoRA on them, and the same run on more."""
@@ -85,11 +98,18 @@ class Job:
             return f"set micro_rows={execution.micro_rows // 2}"
         if execution.recompute_layers < layers:
             return f"set micro_rows=1 recompute_layers={layers}"
+        if not (execution.offload or execution.adapters):
+            return "set offload=true"
         smaller = replace(self.hardware, memory_bytes=int(0.9 * self.bytes_of(execution)))
         return f"use {replace(self, hardware=smaller).suggestion()}"
 
     def _quickest(self, gpus: int, **changes: Any) -> str | None:
-        changes |= {"distributed_optimizer": True, "micro_rows": None, "recompute_layers": None}
+        changes |= {
+            "distributed_optimizer": True,
+            "micro_rows": None,
+            "recompute_layers": None,
+            "offload": None,
+        }
         fitting = []
         most_stages = min(gpus, self.architecture.layers)
         for tensor, stages in itertools.product(range(1, _GPUS_IN_A_NODE + 1), range(1, most_stages + 1)):
@@ -106,5 +126,6 @@ class Job:
         values: dict[str, Any] = {"lora.rank": changes["lora"].rank} if "lora" in changes else {}
         values |= {key: getattr(best.execution, key) for key in keys}
         values |= {} if self.settings.distributed_optimizer else {"distributed_optimizer": True}
+        values |= {"offload": True} if best.execution.offload else {}
         words = " ".join(f"{key}={value}".lower() for key, value in values.items())
         return f"{counted(gpus, 'GPU')} with {words} (about {gib(best.bytes_of(best.execution))} each)"

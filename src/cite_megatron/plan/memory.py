@@ -8,6 +8,7 @@ from cite_megatron.hardware import Hardware
 from cite_megatron.model.execution import Execution
 from cite_megatron.pretrained.architecture import Architecture
 from cite_megatron.pretrained.mapping import adapter_parameters, padded_vocabulary
+from cite_megatron.pretrained.network import Network
 from cite_megatron.run.config import TrainSettings
 
 # An allowance, not a measurement: for CUDA's context, NCCL's buffers and workspaces.
@@ -16,6 +17,8 @@ _LIBRARY_BYTES = 2 << 30
 # Whatever its size, a micro-batch launches every kernel and passes over every gradient.
 _MICRO_BATCH_COST_TOKENS = 200
 _MOST_MICRO_BATCH_TOKENS = 1 << 16  # keeps attention's offsets within 32 bits
+# With these a model changes its logits after the output layer, so all of them are kept.
+_AFTER_THE_HEAD = ("final_logit_softcapping", "logits_scaling", "logit_scale", "lm_head_multiplier")
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,14 @@ class Memory:
     optimizer: int
     activations: int
     scratch: int
+    host: int = 0  # of each process, and no part of the total
 
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer + self.activations + self.scratch
 
     def fits(self, hardware: Hardware) -> bool:
-        return self.total <= hardware.usable_bytes
+        return self.total <= hardware.usable_bytes and self.host <= hardware.host_bytes
 
 
 def gib(size: float) -> str:
@@ -41,6 +45,22 @@ def gib(size: float) -> str:
 
 
 def estimate_memory(
+    architecture: Architecture | Network,
+    execution: Execution,
+    settings: TrainSettings,
+    processes: int,
+    row_tokens: int,
+) -> Memory:
+    count: Any = _stock_memory if isinstance(architecture, Network) else _tuned_memory
+    memory = count(architecture, execution, settings, processes, row_tokens)
+    if not execution.offload:
+        return memory
+    # A master copy is kept in fp32 too. What passes through the GPU has the room of the activations.
+    host = memory.optimizer * 3 // 2 if execution.precision == "fp32" else memory.optimizer
+    return replace(memory, optimizer=0, host=host)
+
+
+def _tuned_memory(
     architecture: Architecture, execution: Execution, settings: TrainSettings, processes: int, row_tokens: int
 ) -> Memory:
     tensor, stages, width = execution.tensor_parallel, execution.pipeline_parallel, execution.dtype.itemsize
@@ -81,6 +101,33 @@ def estimate_memory(
     )
 
 
+def _stock_memory(
+    network: Network, execution: Execution, settings: TrainSettings, processes: int, row_tokens: int
+) -> Memory:
+    """A layer is taken to keep the inputs and outputs of its matrices, and its norms' fp32 forms."""
+    width, tokens = execution.dtype.itemsize, execution.micro_rows * row_tokens
+    sizes = [math.prod(shape) for shape in network.shapes.values()]
+    parameters = trained = sum(sizes)
+    if adapters := execution.adapters:
+        trained = adapter_parameters(network, adapters.rank, adapters.targets)
+        parameters += trained
+    states = 2 if execution.precision == "fp32" else 3
+    sides = sum((rows + columns) * copies for rows, columns, copies in network.used_matrices)
+    layer = width * sides // network.layers + 12 * network.hidden_size
+    recomputed = execution.recompute_layers
+    kept = (network.layers - recomputed) * layer + recomputed * width * network.hidden_size
+    logits = (2 * width + 8) * execution.loss_chunk_tokens(tokens)
+    if any(getattr(network.text_config, key, None) not in (None, 1) for key in _AFTER_THE_HEAD):
+        logits += 5 * width * tokens
+    return Memory(
+        weights=width * parameters,
+        gradients=4 * trained + (0 if adapters else width * max(sizes)),  # autograd makes one at a time
+        optimizer=4 * states * trained // (processes if settings.distributed_optimizer else 1),
+        activations=tokens * (kept + layer),
+        scratch=logits * network.vocabulary + _LIBRARY_BYTES,
+    )
+
+
 def layer_bytes_per_token(architecture: Architecture, execution: Execution) -> int:
     """What a layer keeps for its backward pass."""
     tensor, width, in_fp8 = execution.tensor_parallel, execution.dtype.itemsize, execution.precision == "fp8"
@@ -103,14 +150,14 @@ def layer_bytes_per_token(architecture: Architecture, execution: Execution) -> i
 
 
 def fit_to_memory(
-    architecture: Architecture,
+    architecture: Architecture | Network,
     execution: Execution,
     settings: TrainSettings,
     hardware: Hardware,
     processes: int,
     row_tokens: int,
 ) -> Execution:
-    """Fills in what the settings leave open: recomputation, FP8 weight caches, and the micro-batch size.
+    """Fills in what is left open: offloading, recomputation, FP8 weight caches and the micro-batch.
 
     Casting a layer's weights at each use costs a quarter of the time that recomputing the layer does, for
     two thirds of the memory, so the caches go first. A micro-batch grows only where it costs neither.
@@ -119,13 +166,19 @@ def fit_to_memory(
 
     def fits(**changes: Any) -> bool:
         memory = estimate_memory(architecture, replace(execution, **changes), settings, processes, row_tokens)
-        return memory.fits(hardware)
+        return memory.total <= hardware.usable_bytes
 
     recomputed = min(settings.recompute_layers or 0, layers)
     execution = replace(execution, micro_rows=settings.micro_rows or 1, recompute_layers=recomputed)
+    execution = replace(execution, offload=bool(settings.offload))
     if not hardware.is_gpu:
         return execution
     cached = layers if execution.precision == "fp8" else 0
+    if settings.offload is None:  # only where nothing else fits
+        most_recomputed = layers if settings.recompute_layers is None else recomputed
+        execution = replace(
+            execution, offload=not fits(recompute_layers=most_recomputed, recast_layers=cached)
+        )
     if settings.recompute_layers is None:
         recomputed = next(
             (n for n in range(layers) if fits(recompute_layers=n, recast_layers=cached)), layers

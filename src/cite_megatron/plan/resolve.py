@@ -3,7 +3,7 @@
 All that a run reads is opened and checked here, before a weight is loaded or the run's folder is touched.
 """
 
-from collections.abc import Callable
+import operator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,20 +33,16 @@ class Plan:
     job: Job
     dataset: Dataset
     model: Pretrained
+    tensors: dict[str, StoredTensor]  # none in a dry run, which needs no weights
     blend: list[BlendSource]
     general: list["GeneralRows"]  # the rows of each source of `blend`
     stream: "RowStream"
 
     @cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
-        """A dry run needs no weights, and never asks."""
-        return self.model.tensors()
-
-    @cached_property
     def provenance(self) -> Provenance:
         """It hashes the weights, so only rank 0 asks."""
         settings, model = replace(self.config, precision=self.job.execution.precision), self.model
-        inputs = {"model": model.fingerprint(self.tensors), "dataset": self.dataset.fingerprint}
+        inputs = {"model": model.fingerprint(), "dataset": self.dataset.fingerprint}
         return run_provenance(settings, **inputs, arm=settings.arm, base=model.folder)
 
     def read_through(self, processes: Processes) -> list[str]:
@@ -70,10 +66,8 @@ class Plan:
         }
 
 
-def resolve(
-    config: TrainConfig, hardware: Hardware, gpus: int = 1, once: Callable[..., Any] = lambda work: work()
-) -> Plan:
-    """`once` runs the work that one rank can do for all."""
+def resolve(config: TrainConfig, hardware: Hardware, processes: Processes | int) -> Plan:
+    """A dry run gives a number of GPUs in place of the processes, and reads no weights."""
     import_megatron()
     from cite_megatron.plan.rows import GeneralRows, PackedRows, RowStream
 
@@ -87,15 +81,21 @@ def resolve(
             f"{config.data}: was built with another tokenizer than that of {config.model}; "
             f"build it again with --tokenizer {model.name}"
         )
+    gpus = processes if isinstance(processes, int) else processes.count
     job = Job(config, model.architecture, hardware, gpus, dataset.row_tokens)
     vocabulary = model.architecture.vocabulary
     arm = PackedRows(
         dataset, config.arm, heldout=False, vocabulary=vocabulary, label_weight=config.label_weight
     )
+    once: Any = operator.call if isinstance(processes, int) else processes.first
     contents = once(lambda: [blend_fingerprint(source) for source in config.blend])
     blend = open_blend(config.blend, contents, tokenizer, model.folder)
     general = [GeneralRows(source.prefix, dataset.row_tokens, vocabulary) for source in blend]
-    return Plan(config, job, dataset, model, blend, general, RowStream(arm, general, config))
+    # The candidates come first, so that a wrong layout is refused before the weights are fetched.
+    tensors = model.tensors() if job.candidates and not isinstance(processes, int) else {}
+    if (stored := model.as_stored(tensors)) is not model:
+        model, job = stored, replace(job, architecture=stored.architecture)
+    return Plan(config, job, dataset, model, tensors, blend, general, RowStream(arm, general, config))
 
 
 def _as_begun(config: TrainConfig, run: Run) -> tuple[TrainConfig, str]:

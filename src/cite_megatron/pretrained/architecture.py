@@ -1,6 +1,6 @@
-"""The shape of a supported model, read from its config. A new family is an entry in `FAMILIES`.
+"""The shape of a model that we have layers for, read from its config. A new family is an entry in `FAMILIES`.
 
-Whatever would change the model's output and is not implemented is refused by name.
+A model with anything that our layers do not compute is left to transformers' own module.
 """
 
 import copy
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cite_megatron.errors import InputError, UnsupportedError, one_line
+from cite_megatron.pretrained.network import Network, read_network
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,6 @@ class Scales:
 
 @dataclass(frozen=True)
 class Family:
-    model_class: str
     fused_projections: bool = False  # one tensor holds q, k and v, and one holds gate and up
     qkv_bias: bool = False
     qk_norm: Literal["each head", "all heads"] | None = None
@@ -40,7 +40,6 @@ class Family:
 
 FAMILIES = {
     "gemma3_text": Family(
-        "Gemma3ForCausalLM",
         qk_norm="each head",
         norms="around",
         centred_norms=True,
@@ -49,7 +48,6 @@ FAMILIES = {
         scales=lambda config: Scales(config.hidden_size**0.5, config.query_pre_attn_scalar**-0.5),
     ),
     "granite": Family(
-        "GraniteForCausalLM",
         scales=lambda config: Scales(
             config.embedding_multiplier,
             config.attention_multiplier,
@@ -57,20 +55,18 @@ FAMILIES = {
             1 / config.logits_scaling,
         ),
     ),
-    "llama": Family("LlamaForCausalLM"),
-    "mistral": Family("MistralForCausalLM", windows="all"),
-    "olmo2": Family("Olmo2ForCausalLM", qk_norm="all heads", norms="after"),
-    "olmo3": Family("Olmo3ForCausalLM", qk_norm="all heads", norms="after", windows="typed"),
-    "phi3": Family("Phi3ForCausalLM", fused_projections=True, windows="all", partial_rope=True),
-    "qwen2": Family("Qwen2ForCausalLM", qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", qk_norm="each head"),
-    "smollm3": Family(
-        "SmolLM3ForCausalLM", windows="typed", uses_rope=lambda config, layer: config.no_rope_layers[layer]
-    ),
+    "llama": Family(),
+    "mistral": Family(windows="all"),
+    "olmo2": Family(qk_norm="all heads", norms="after"),
+    "olmo3": Family(qk_norm="all heads", norms="after", windows="typed"),
+    "phi3": Family(fused_projections=True, windows="all", partial_rope=True),
+    "qwen2": Family(qkv_bias=True),
+    "qwen3": Family(qk_norm="each head"),
+    "smollm3": Family(windows="typed", uses_rope=lambda config, layer: config.no_rope_layers[layer]),
 }
 
-# Models with a vision tower: their class, and the type of the text model inside, which alone is trained.
-MULTIMODAL = {"gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text")}
+# Models with a vision tower, and the type of the text model inside, which alone is trained.
+MULTIMODAL = {"gemma3": "gemma3_text"}
 
 
 # "dynamic" is absent: its frequencies depend on which samples came before.
@@ -78,9 +74,6 @@ _ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 _MUST_BE_OFF = (
     "attention_bias",
     "mlp_bias",
-    "attention_dropout",
-    "resid_pdrop",
-    "embd_pdrop",
     "rope_interleaved",
     "quantization_config",
     "per_layer_config",
@@ -117,6 +110,13 @@ class Architecture:
     multimodal: bool = False
 
     @property
+    def network(self) -> Network:
+        """The same text model as transformers' own module. Its tensors have the same names."""
+        config = copy.deepcopy(self.config)
+        config.tie_word_embeddings = self.tied
+        return Network(config, config.model_type)
+
+    @property
     def window_tokens(self) -> int | None:
         """Of the layers that have a sliding window."""
         return next((kind.window_tokens for kind in self.layer_kinds if kind.window_tokens), None)
@@ -139,25 +139,27 @@ class Architecture:
         return self.hidden_size * (self.qkv_size + self.heads * self.head_size + 3 * self.mlp_size)
 
 
-def read_architecture(values: dict[str, Any], source: str) -> Architecture:
+def read_model(values: dict[str, Any], source: str) -> Architecture | Network:
     """`values` is the content of a config.json, and `source` names it in errors."""
-    model_type = values.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES | MULTIMODAL:
-        known = ", ".join(sorted(FAMILIES | MULTIMODAL))
-        raise UnsupportedError(f"{source}: model_type {model_type!r} is not supported; use one of {known}")
-    model_class, text_type = MULTIMODAL.get(model_type) or (FAMILIES[model_type].model_class, model_type)
-    family = FAMILIES[text_type]
+    try:
+        return read_architecture(values, source)
+    except UnsupportedError as error:
+        return read_network(_parse(values, source), source, str(error).removeprefix(f"{source}: "))
 
+
+def read_architecture(values: dict[str, Any], source: str) -> Architecture:
     def refuse(key: str, value: Any) -> UnsupportedError:
         shown = key if isinstance(value, dict) else f"{key}={value!r}"
-        return UnsupportedError(f"{source}: {shown} is not supported; use a model without it")
+        return UnsupportedError(f"{source}: {shown} is not supported by the tuned layers")
 
+    model_type = values.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES | MULTIMODAL:
+        raise refuse("model_type", model_type)
+    family = FAMILIES[MULTIMODAL.get(model_type, model_type)]
     text_values = values.get("text_config") if model_type in MULTIMODAL else None
     for key in _MUST_BE_OFF:
         if value := values.get(key) or (isinstance(text_values, dict) and text_values.get(key)):
             raise refuse(key, value)
-    if values.get("architectures") not in (None, [model_class]):
-        raise refuse("architectures", values["architectures"])
     whole = _parse(values, source)
     config = whole.text_config if model_type in MULTIMODAL else whole
     activation_key = "hidden_act" if family.activation == "silu" else "hidden_activation"
@@ -238,6 +240,11 @@ def _parse(values: dict[str, Any], source: str) -> Any:
     """transformers supplies each family's defaults, and the newer spelling of older keys."""
     from transformers import CONFIG_MAPPING
 
+    if (model_type := values.get("model_type")) not in list(CONFIG_MAPPING.keys()):
+        raise UnsupportedError(
+            f"{source}: transformers has no model_type {model_type!r}, and a model's own code is never run; "
+            "upgrade transformers, or give another model"
+        )
     try:
         return CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(values))
     except Exception as error:  # its validators raise many kinds

@@ -1,9 +1,10 @@
 """A Hugging Face model on disk: finds or downloads it, checks its tensors, and reads parts of them."""
 
+import copy
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from cite_megatron.errors import InputError
 from cite_megatron.folders.digests import digest, fingerprint
 from cite_megatron.hub import fetch_model, split_revision
-from cite_megatron.pretrained.architecture import Architecture, read_architecture
+from cite_megatron.pretrained.architecture import Architecture, read_model
 from cite_megatron.pretrained.mapping import EMBEDDING, HEAD, Block, tensor_shapes
+from cite_megatron.pretrained.network import Network
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +50,7 @@ _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 @dataclass(frozen=True)
 class StoredTensor:
-    file: Path
+    source: Any  # its file, or the tensor itself where transformers has loaded it
     shape: tuple[int, ...]
     dtype: str
     name: str  # in the file, where a multimodal model has a prefix before those of its text model
@@ -58,7 +60,7 @@ class StoredTensor:
 class Pretrained:
     name: str
     folder: Path
-    architecture: Architecture
+    architecture: Architecture | Network
 
     @classmethod
     def open(cls, name: str) -> "Pretrained":
@@ -72,9 +74,7 @@ class Pretrained:
             )
         if not (folder / "config.json").is_file():
             raise InputError(f"{name}: has no config.json; give a Hugging Face model's folder or name")
-        return cls(
-            name, folder, read_architecture(_read_object(folder / "config.json"), f"{name}/config.json")
-        )
+        return cls(name, folder, read_model(_read_object(folder / "config.json"), f"{name}/config.json"))
 
     @property
     def revision(self) -> str | None:
@@ -95,8 +95,13 @@ class Pretrained:
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Fetches the weights, and checks them against the config. The keys are a text model's names."""
-        stored = {}
-        for file in self._weight_files():
+        files, stored = self.weight_files(), {}
+        if isinstance(network := self.architecture, Network):
+            for name, (own_name, tensor) in network.stored(network.load(self.folder)).items():
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                stored[name] = StoredTensor(tensor.detach(), tuple(tensor.shape), dtype, own_name)
+            return stored
+        for file in files:
             try:
                 with safe_open(file, "pt") as shard:
                     # Older files hold the RoPE frequencies, which transformers also derives from the config.
@@ -108,22 +113,40 @@ class Pretrained:
                         )
             except (SafetensorError, OSError) as error:
                 raise InputError(f"{file}: cannot be read ({error}); fetch the model again") from None
+        if self.architecture.tied and EMBEDDING not in stored and HEAD in stored:
+            stored[EMBEDDING] = stored.pop(HEAD)  # of two tied tensors, safetensors keeps either
         self._check(stored)
         return stored
 
-    def deciding_files(self, tensors: dict[str, StoredTensor]) -> list[Path]:
-        """Those that decide what training makes of given tokens."""
-        return [self.folder / "config.json", *sorted({tensor.file for tensor in tensors.values()})]
+    def as_stored(self, tensors: dict[str, StoredTensor]) -> "Pretrained":
+        """transformers unties a head that differs from the embedding, whatever the config says."""
+        architecture = self.architecture
+        if isinstance(architecture, Network):
+            embeddings = architecture.outline.get_input_embeddings().weight
+            names = architecture.outline.named_parameters(remove_duplicate=False)
+            if sum(architecture.name_of(name) in tensors for name, each in names if each is embeddings) < 2:
+                return self
+            config = copy.deepcopy(architecture.config)
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            return replace(self, architecture=replace(architecture, config=config))
+        both = architecture.tied and HEAD in tensors
+        if both and not read_tensor(tensors, HEAD).equal(read_tensor(tensors, EMBEDDING)):
+            return replace(self, architecture=replace(architecture, tied=False))
+        return self
 
-    def fingerprint(self, tensors: dict[str, StoredTensor]) -> str:
-        return fingerprint([digest(file) for file in self.deciding_files(tensors)])
+    def deciding_files(self) -> list[Path]:
+        """Those that decide what training makes of given tokens."""
+        return [self.folder / "config.json", *self.weight_files()]
+
+    def fingerprint(self) -> str:
+        return fingerprint([digest(file) for file in self.deciding_files()])
 
     def _text_name(self, name: str) -> str:
         if not self.architecture.multimodal:
             return name
         return re.sub(r"^model\.language_model\.", "model.", name.removeprefix("language_model."))
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         # A snapshot's folder is named after its commit, which keeps the weights with their config.
         folder = fetch_model(self.name, ("model*.safetensors", WEIGHTS_INDEX), revision=self.folder.name)
         if (folder / WEIGHTS).is_file():
@@ -139,8 +162,7 @@ class Pretrained:
 
     def _check(self, stored: dict[str, StoredTensor]) -> None:
         expected = tensor_shapes(self.architecture)
-        stores_tied_head = self.architecture.tied and HEAD in stored
-        if stores_tied_head:
+        if self.architecture.tied and HEAD in stored:
             expected[HEAD] = expected[EMBEDDING]
         for name in expected | stored:
             if self.architecture.multimodal and _VISION.match(name):
@@ -156,17 +178,16 @@ class Pretrained:
             else:
                 continue
             raise InputError(f"{self.name}: {name} {fault}; use the model as it was released")
-        if stores_tied_head and not read_tensor(stored, HEAD).equal(read_tensor(stored, EMBEDDING)):
-            raise InputError(
-                f"{self.name}: {HEAD} differs from the embedding; turn tie_word_embeddings off in its config"
-            )
 
 
 def copy_blocks(stored: dict[str, StoredTensor], targets: Iterable[tuple[Block, "torch.Tensor"]]) -> None:
     """Fills each target from its block. One file is mapped at a time, and only the blocks are read."""
     by_file: dict[Path, list[tuple[Block, torch.Tensor]]] = {}
     for block, target in targets:
-        by_file.setdefault(stored[block.tensor].file, []).append((block, target))
+        if isinstance(source := stored[block.tensor].source, Path):
+            by_file.setdefault(source, []).append((block, target))
+        else:
+            target.copy_(source[block.region])
     for file, pairs in by_file.items():
         with safe_open(file, "pt") as shard:
             for block, target in pairs:
@@ -174,15 +195,22 @@ def copy_blocks(stored: dict[str, StoredTensor], targets: Iterable[tuple[Block, 
 
 
 def read_tensor(stored: dict[str, StoredTensor], name: str) -> "torch.Tensor":
-    with safe_open(stored[name].file, "pt") as shard:
+    if not isinstance(source := stored[name].source, Path):
+        return source
+    with safe_open(source, "pt") as shard:
         return shard.get_tensor(stored[name].name)
 
 
 def _read_object(file: Path) -> dict[str, Any]:
     try:
-        values = json.loads(file.read_bytes())
+        values = json.loads(file.read_bytes(), object_hook=_with_infinities)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: not valid JSON ({error}); fix it, or fetch it again") from None
     if not isinstance(values, dict):
         raise InputError(f"{file}: expected a JSON object; fix it, or fetch it again")
     return values
+
+
+def _with_infinities(values: dict[str, Any]) -> Any:
+    """JSON has none, so transformers writes one as an object."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values

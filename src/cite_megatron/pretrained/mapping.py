@@ -9,12 +9,15 @@ and `linear_fc1` is the rank's gate rows, then its up rows. Rows that pad the vo
 """
 
 import math
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cite_megatron.errors import SettingsError
 from cite_megatron.pretrained.architecture import Architecture
+from cite_megatron.pretrained.network import Network
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -63,16 +66,19 @@ class Block:
         return tuple(slice(at, at + size) for at, size in zip(self.offset, self.shape, strict=True))
 
     def within(self, start: int, end: int) -> Iterator["Block"]:
-        """The part inside a flat range: at most the end of a row, whole rows, and the start of a row."""
+        """The part inside a flat range. In a matrix: the end of a row, whole rows, and the start of a row."""
         start, end = max(start, self.start), min(end, self.end)
-        width = self.shape[-1]
+        if start < end and (start, end) == (self.start, self.end):
+            yield self
+            return
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         while start < end:
-            row, column = divmod(start - self.start, width)
-            rows = 0 if column else (end - start) // width
-            shape = (rows, width) if rows else (1, min(width - column, end - start))
-            offset = (self.offset[0] + row, self.offset[-1] + column)
-            axes = len(self.shape)
-            yield replace(self, offset=offset[-axes:], shape=shape[-axes:], start=start)
+            done = start - self.start
+            index = [done // stride % size for stride, size in zip(strides, self.shape, strict=True)]
+            axis = next(n for n, stride in enumerate(strides) if done % stride == 0 and stride <= end - start)
+            count = min(self.shape[axis] - index[axis], (end - start) // strides[axis])
+            shape = (*[1] * axis, count, *self.shape[axis + 1 :])
+            yield replace(self, offset=tuple(map(operator.add, self.offset, index)), shape=shape, start=start)
             start += math.prod(shape)
 
 
@@ -81,8 +87,10 @@ def padded_vocabulary(architecture: Architecture, ranks: int) -> int:
     return math.ceil(architecture.vocabulary / (64 * ranks)) * 64 * ranks
 
 
-def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    """Every tensor of the Hugging Face model. A tied head has none of its own."""
+def tensor_shapes(architecture: Architecture | Network) -> dict[str, tuple[int, ...]]:
+    """Every trained tensor of the Hugging Face model. A tied head has none of its own."""
+    if isinstance(architecture, Network):
+        return architecture.shapes
     hidden, family = architecture.hidden_size, architecture.family
     layer: dict[str, tuple[int, ...]] = {
         f"{name}_layernorm.weight": (hidden,) for name in _NORMS[family.norms]
@@ -107,24 +115,22 @@ def tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 
 
 def adapter_shapes(
-    architecture: Architecture, rank: int, targets: tuple[str, ...]
+    architecture: Architecture | Network, rank: int, targets: tuple[str, ...]
 ) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, shape in tensor_shapes(architecture).items():
-        module, kind = name.rsplit(".", 1)
-        if kind == "weight" and module.rpartition(".")[2] in targets:
-            shapes |= {f"{module}.{DOWN}": (rank, shape[1]), f"{module}.{UP}": (shape[0], rank)}
+    for module, (outputs, inputs) in _linears(architecture).items():
+        if module.rpartition(".")[2] in targets:
+            shapes |= {f"{module}.{DOWN}": (rank, inputs), f"{module}.{UP}": (outputs, rank)}
     return shapes
 
 
-def adapter_parameters(architecture: Architecture, rank: int, targets: tuple[str, ...]) -> int:
+def adapter_parameters(architecture: Architecture | Network, rank: int, targets: tuple[str, ...]) -> int:
     return sum(rows * columns for rows, columns in adapter_shapes(architecture, rank, targets).values())
 
 
-def checked_targets(architecture: Architecture, asked: tuple[str, ...]) -> tuple[str, ...]:
+def checked_targets(architecture: Architecture | Network, asked: tuple[str, ...]) -> tuple[str, ...]:
     """By default every linear module of a layer."""
-    modules = (module for each in projections(architecture).values() for module, _, _ in each)
-    known = tuple(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+    known = tuple(dict.fromkeys(module.rpartition(".")[2] for module in _linears(architecture)))
     if unknown := [name for name in asked if name not in known]:
         raise SettingsError(f"lora.targets: this model has no {unknown[0]}; choose from {', '.join(known)}")
     return tuple(name for name in known if name in asked or not asked)
@@ -174,6 +180,14 @@ def projections(architecture: Architecture) -> dict[str, list[tuple[str, int, in
         "mlp.linear_fc1": _gate_and_up(architecture),
         **whole,
     }
+
+
+def _linears(architecture: Architecture | Network) -> dict[str, Any]:
+    """The outputs and inputs of each linear module of the layers."""
+    if isinstance(architecture, Network):
+        return architecture.linears
+    shapes = tensor_shapes(architecture).items()
+    return {name.removesuffix(".weight"): shape for name, shape in shapes if name.endswith("_proj.weight")}
 
 
 def _qkv(architecture: Architecture) -> list[tuple[str, int, int]]:

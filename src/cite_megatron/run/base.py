@@ -2,20 +2,19 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
-from cite_megatron.errors import InputError, one_line
+from cite_megatron.errors import InputError
 from cite_megatron.folders.digests import checksum, digest
 from cite_megatron.folders.files import atomic_file, cache_folder, naming, sync
 from cite_megatron.folders.ownership import claim, remove_own
 from cite_megatron.folders.results import MANIFEST, own_files
 from cite_megatron.pretrained.files import WEIGHTS_INDEX, Pretrained, StoredTensor, read_tensor
+from cite_megatron.pretrained.network import in_transformers
 from cite_megatron.reading import READING_FILE
 from cite_megatron.run.record import MODEL_FILES, START, Run
 from cite_megatron.run.tensors import write_safetensors
@@ -32,7 +31,7 @@ def keep_base(run: Path, model: Pretrained, tensors: dict[str, StoredTensor], ne
     # Weights that lie in the cache may go at any time, and the run that they came from may change.
     source = model.folder.resolve()
     keeps_weights = source == folder.resolve() or (needed and source.is_relative_to(cache_folder().resolve()))
-    weights = {tensor.file.name for tensor in tensors.values()} if keeps_weights else set()
+    weights = {file.name for file in model.weight_files()} if keeps_weights else set()
     weights |= {WEIGHTS_INDEX} if len(weights) > 1 else set()
     # An exported adapter names this folder as its base, so it must tell what those weights have read.
     weights |= {name for name in (MANIFEST, READING_FILE) if keeps_weights and (source / name).is_file()}
@@ -91,26 +90,6 @@ def open_tokenizer(folder: Path) -> Any:
 def token_ids(tokenizer: Any) -> list[int]:
     """Of a text by which an export's tokenizer is checked."""
     return tokenizer.encode(_TEXT, add_special_tokens=False)
-
-
-@contextmanager
-def in_transformers(fault: str) -> Iterator[None]:
-    """Keeps its advice and its bars out of our log, and turns its errors into one line."""
-    from transformers import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # transformers, tokenizers and safetensors share no class
-        raise InputError(f"{fault} ({one_line(error)})") from None
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def _behaviour(tokenizer: Any) -> tuple[Any, ...]:

@@ -76,7 +76,7 @@ class TrainSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     fp8_recipe: Literal["tensorwise", "blockwise", "mxfp8"] = "tensorwise"
     fp8_output_layer: bool = False
-    backend: Literal["auto", "torch", "transformer_engine"] = "auto"
+    backend: Literal["auto", "torch", "transformer_engine", "transformers"] = "auto"
     attention: Literal["auto", "flash2", "flash3", "sdpa", "cudnn"] = "auto"
     compile: bool | None = None
 
@@ -86,6 +86,7 @@ class TrainSettings(Settings):
     distributed_optimizer: bool = True
     micro_rows: PositiveCount | None = None
     recompute_layers: Count | None = None
+    offload: bool | None = None
 
     save_every: Count = 100
     keep_checkpoints: PositiveCount = 2

@@ -34,7 +34,7 @@ BASELINE = "baseline.json"
 _VERSION = 1
 # These say how a run is carried out and watched. Like libraries' versions, they only change its rounding.
 _OPERATIONAL = {
-    *("backend", "attention", "compile", "micro_rows", "recompute_layers"),
+    *("backend", "attention", "compile", "micro_rows", "recompute_layers", "offload"),
     *("tensor_parallel", "pipeline_parallel", "sequence_parallel", "distributed_optimizer"),
     *("save_every", "keep_checkpoints", "save_in_background", "checkpoint_moments", "overwrite_checkpoint"),
     *("heldout_every", "heldout_rows", "label_trials", "log_to"),
@@ -159,10 +159,10 @@ class Run:
 
     def has_base(self, model: "Pretrained") -> bool:
         """Whether it began from these weights."""
-        tensors, stored = model.tensors(), self.start["inputs"]["model"]
+        stored = self.start["inputs"]["model"]
         if self.start["format_version"] == 1:
-            return stored == sampled_model_fingerprint(model.deciding_files(tensors))
-        return stored == model.fingerprint(tensors)
+            return stored == sampled_model_fingerprint(model.deciding_files())
+        return stored == model.fingerprint()
 
     def began_with(
         self, settings: TrainSettings, *, model: "Pretrained", dataset: "Dataset", arm: str
@@ -179,7 +179,7 @@ class Run:
             if self.begun_in_format == 1 and getattr(settings, key) is None and stored[key] == default
         }
         wanted = replace(wanted, **kept)
-        base = model.fingerprint(model.tensors())
+        base = model.fingerprint()
         provenance = run_provenance(
             wanted, model=base, dataset=dataset.fingerprint, arm=arm, base=model.folder
         )

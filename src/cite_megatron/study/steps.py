@@ -151,7 +151,7 @@ class Steps:
         ]
         if found:
             return max(found, key=lambda job: (job.folder / MANIFEST).exists())
-        settings, weights = replace(recipe.settings[0], seed=seed), models[0].fingerprint(models[0].tensors())
+        settings, weights = replace(recipe.settings[0], seed=seed), models[0].fingerprint()
         key = run_provenance(
             settings,
             model=weights,

@@ -31,7 +31,7 @@ def train_model(config: TrainConfig) -> None:
     """Trains, or resumes, or returns at once if the run is finished. Under torchrun every rank calls it."""
     with joined_processes() as processes, ExitStack() as held:
         require_loggers(config)
-        _train(resolve(config, Hardware.here(), processes.count, processes.first), processes, held)
+        _train(resolve(config, Hardware.here(), processes), processes, held)
 
 
 def _train(plan: Plan, processes: Processes, held: ExitStack) -> None:
@@ -150,6 +150,8 @@ class _Loop:
             "memory_gib": self.plan.job.hardware.peak_memory_bytes() / 2**30,
             "data_wait_share": waited_seconds / seconds,
         }
+        if result.balancing_loss is not None:
+            record["balancing_loss"] = result.balancing_loss
         if self.step == self.plan.stream.steps or self._is_due(self.plan.config.heldout_every):
             record |= self._measure()
         self.metrics.report(record)

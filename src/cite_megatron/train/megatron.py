@@ -84,12 +84,14 @@ class Replicated(DistributedDataParallel):
     def __init__(self, model: Any, sharded: bool) -> None:
         config, groups = model.config, model.pg_collection
         replicas = groups.dp.size()
+        # Overlap needs a gradient for every weight in every step, which transformers' modules do not promise.
+        overlaps = replicas > 1 and not config.execution.is_stock
         reduction = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
-            overlap_grad_reduce=replicas > 1,
+            overlap_grad_reduce=overlaps,
             use_distributed_optimizer=sharded,
-            overlap_param_gather=sharded,
-            bucket_size=bucket_size(model, replicas),
+            overlap_param_gather=sharded and overlaps,
+            bucket_size=bucket_size(model, replicas) if overlaps else None,
         )
         options = {}
         if sharded and hasattr(DistributedOptimizer, "compute_full_param_layout"):  # 0.16 has no such step
@@ -104,12 +106,12 @@ class Replicated(DistributedDataParallel):
         config.finalize_model_grads_func = lambda models, _count, **options: finalize_model_grads(
             models, **options
         )
-        if sharded:
+        if sharded and overlaps:
             self._gather_at_first_use()
 
     def wait_for_weights(self, buckets: list[Any] | None = None) -> None:
         """For all of them by default, as a reader must that is not the model's forward pass."""
-        for bucket in reversed(self.bucket_groups) if self.sharded else ():
+        for bucket in reversed(self.bucket_groups) if self.ddp_config.overlap_param_gather else ():
             if buckets is None or bucket in buckets:
                 bucket.finish_param_sync()
 
@@ -178,6 +180,18 @@ def optimizer_of(model: Replicated, config: Any) -> Any:
         )
     (optimizer,) = chain.chained_optimizers
     return optimizer
+
+
+def owned_ranges(model: Replicated) -> Iterator[tuple[Any, int, int]]:
+    """The flat range of each parameter whose summed gradient this rank has. Each bucket is shared evenly."""
+    group = model.module.pg_collection.dp
+    rank, ranks = (group.rank(), group.size()) if model.sharded else (0, 1)
+    for buffer in model.buffers:
+        for parameter, (start, end, number) in buffer.param_index_map.items():
+            bucket = buffer.buckets[number]
+            share = bucket.grad_data.numel() // ranks
+            first = bucket.offset + rank * share
+            yield parameter, max(first, start) - start, min(first + share, end) - start
 
 
 def master_weights(optimizer: Any, parameter: Any) -> tuple[Any, int] | None:

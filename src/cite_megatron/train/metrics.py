@@ -24,6 +24,7 @@ BLEND_LOSS = "blend_loss/"  # followed by the source's name
 _LINE_EVERY_SECONDS = 5
 _SHOWN = {
     "loss": "loss {:.4f}",
+    "balancing_loss": "balancing loss {:.3f}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "mfu": "MFU {:.1%}",
     "heldout_loss": "held-out loss {:.4f}",

@@ -29,6 +29,10 @@ class ParameterShard:
     blocks: list[Block]
     original: bool  # False where another rank holds the same numbers, and answers for them
 
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The same range of a tensor that is laid out like the parameter."""
+        return whole.view(-1).narrow(0, self.start, self.master.numel())
+
     def views(self, tensor: torch.Tensor) -> Iterator[tuple[Block, torch.Tensor]]:
         """`tensor`, which is laid out like the master weights, cut into blocks."""
         flat = tensor.detach().view(-1)
@@ -52,28 +56,22 @@ class Optimizer:
             params_dtype=model_config.params_dtype,
             use_distributed_optimizer=self._distributed,
         )
-        self._megatron = optimizer_of(wrapped_model, config)
-        self._adam = self._megatron.optimizer
-        for group in self._adam.param_groups:
-            group["fused"] = True
-        self._schedule = _schedule(self._megatron, config, settings, steps)
-        self.shards = list(self._find_shards(wrapped_model.module))
-        for shard in self.shards:
-            self._adam.state[shard.master] = {name: torch.zeros_like(shard.master) for name in MOMENTS}
+        self._blocks = dict(wrapped_model.module.blocks())
+        self._schedule = _schedule(self._prepare(config), config, settings, steps)
         self.set_step(0)
 
     @property
     def lr(self) -> float:
         """Of the coming step."""
-        return self._adam.param_groups[0]["lr"]
+        return self._schedule.optimizer.param_groups[0]["lr"]
 
     def set_step(self, step: int) -> None:
         """Says how many steps lie behind the state."""
         self._schedule.step(step + 1 - self._schedule.num_steps)
-        for group in self._adam.param_groups:
-            for master in group["params"]:
-                # torch adds 1 to each parameter's counter in place, so they must not share one.
-                self._adam.state[master]["step"] = torch.tensor(float(step), device=master.device)
+        self._set_counters(step)
+
+    def gradient(self, shard: ParameterShard) -> torch.Tensor:
+        return shard.master.grad
 
     def state(self, shard: ParameterShard) -> dict[str, torch.Tensor]:
         return {"weights": shard.master, **{name: self._adam.state[shard.master][name] for name in MOMENTS}}
@@ -82,7 +80,7 @@ class Optimizer:
     def publish(self) -> None:
         """Copies the master weights into the model, on every rank."""
         for shard in self.shards:
-            shard.parameter.view(-1).narrow(0, shard.start, shard.master.numel()).copy_(shard.master.view(-1))
+            shard.of(shard.parameter).copy_(shard.master.view(-1))
         if self._distributed:
             self._wrapped.start_param_sync(force_sync=True)
         self._wrapped.module.forget_fp8_weights()
@@ -98,14 +96,14 @@ class Optimizer:
         megatron's own clipping reads each tensor's norm back to the host. Here the mean and the clipping are
         one factor, which stays on the device.
         """
-        self._megatron.prepare_grads()
-        originals = [shard.master.grad for shard in self.shards if shard.original]
+        self._collect_gradients()
+        originals = [self.gradient(shard) for shard in self.shards if shard.original]
         squares = torch.nn.utils.get_total_norm(originals).square() if originals else self._zero()
         torch.distributed.all_reduce(squares)
         norm = squares.sqrt() / targets
         clipping = (self._clip_norm / (norm + 1e-6)).clamp(max=1) if self._clip_norm else self._zero() + 1
-        torch._foreach_mul_([shard.master.grad for shard in self.shards], clipping / targets)
-        self._megatron.step_with_ready_grads()
+        torch._foreach_mul_([self.gradient(shard) for shard in self.shards], clipping / targets)
+        self._update()
         self._schedule.step(1)
         self._wrapped.module.forget_fp8_weights()
         return norm
@@ -113,19 +111,39 @@ class Optimizer:
     def _zero(self) -> torch.Tensor:
         return torch.zeros((), device=self._wrapped.config.execution.device)
 
-    def _find_shards(self, model: Any) -> Iterator[ParameterShard]:
-        groups = model.pg_collection
-        for parameter, blocks in model.blocks():
-            if not (share := parameter.requires_grad and master_weights(self._megatron, parameter)):
-                continue
-            master, start = share
-            is_copy = (
-                getattr(parameter, "shared", False)  # the last stage's copy of a tied embedding
-                or (groups.tp.rank() > 0 and any(b.replicated for b in blocks))
-                or (groups.dp.rank() > 0 and not self._distributed)
-            )
-            owned = [part for block in blocks for part in block.within(start, start + master.numel())]
-            yield ParameterShard(parameter, master, start, owned, original=not is_copy)
+    def _prepare(self, config: Any) -> Any:
+        """Makes the state and its shards. Returns what the schedule sets the rate of."""
+        self._megatron = optimizer_of(self._wrapped, config)
+        self._adam = self._megatron.optimizer
+        for group in self._adam.param_groups:
+            group["fused"] = True
+        shares = ((each, master_weights(self._megatron, each)) for each in self._blocks if each.requires_grad)
+        self.shards = [self._shard(parameter, *share) for parameter, share in shares if share]
+        for shard in self.shards:
+            self._adam.state[shard.master] = {name: torch.zeros_like(shard.master) for name in MOMENTS}
+        return self._megatron
+
+    def _set_counters(self, step: int) -> None:
+        for group in self._adam.param_groups:
+            for master in group["params"]:
+                # torch adds 1 to each parameter's counter in place, so they must not share one.
+                self._adam.state[master]["step"] = torch.tensor(float(step), device=master.device)
+
+    def _collect_gradients(self) -> None:
+        self._megatron.prepare_grads()
+
+    def _update(self) -> None:
+        self._megatron.step_with_ready_grads()
+
+    def _shard(self, parameter: Any, master: torch.Tensor, start: int) -> ParameterShard:
+        groups, blocks = self._wrapped.module.pg_collection, self._blocks[parameter]
+        is_copy = (
+            getattr(parameter, "shared", False)  # the last stage's copy of a tied embedding
+            or (groups.tp.rank() > 0 and any(block.replicated for block in blocks))
+            or (groups.dp.rank() > 0 and not self._distributed)
+        )
+        owned = [part for block in blocks for part in block.within(start, start + master.numel())]
+        return ParameterShard(parameter, master, start, owned, original=not is_copy)
 
 
 def _schedule(optimizer: Any, config: Any, settings: TrainSettings, steps: int) -> Any:

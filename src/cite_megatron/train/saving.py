@@ -5,15 +5,14 @@ import os
 import shutil
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from cite_megatron.errors import DivergedError, UnsupportedError
+from cite_megatron.hardware import free_memory_bytes
 from cite_megatron.processes import Processes
 from cite_megatron.progress import log
 from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, checkpoint_bytes
@@ -200,32 +199,6 @@ def free_disk_bytes(folder: Path) -> float:
     """Some network file systems report no size at all."""
     usage = shutil.disk_usage(folder)
     return usage.free if usage.total else 2**63
-
-
-def free_memory_bytes(root: Path = Path("/")) -> float:
-    """The machine's, or less where a container or a Slurm job sets a limit through a control group."""
-    free: float = psutil.virtual_memory().available
-    mounts = root / "sys/fs/cgroup"
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
-                if controllers == "":
-                    free = min(free, _left_in(mounts / group, "memory.max", ("anon", "shmem")))
-                elif controllers == "memory":  # version 1
-                    uses = ("total_rss", "total_shmem")
-                    free = min(free, _left_in(mounts / "memory" / group, "memory.limit_in_bytes", uses))
-    return free
-
-
-def _left_in(group: Path, limit_file: str, uses: tuple[str, ...]) -> float:
-    """Cached files are not counted as used, since the kernel drops them to make room."""
-    try:
-        limit = int((group / limit_file).read_text())
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no such group here, or a limit of "max"
-        return math.inf
-    return limit - sum(int(used.get(use, 0)) for use in uses)
 
 
 def _with_overhead(tensor_bytes: int) -> int:

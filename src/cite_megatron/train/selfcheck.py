@@ -16,6 +16,7 @@ from cite_megatron.plan.candidates import describe, name_of
 from cite_megatron.plan.job import Job
 from cite_megatron.plan.memory import gib
 from cite_megatron.plan.resolve import Plan
+from cite_megatron.pretrained.network import Network, randomness
 from cite_megatron.processes import Processes, warn_of_idle_gpus
 from cite_megatron.progress import log
 from cite_megatron.run.config import TrainSettings
@@ -39,7 +40,7 @@ class Selection:
     @classmethod
     def of(cls, job: Job, processes: Processes) -> "Selection":
         def attempt(execution: Execution) -> Trial:
-            if not job.hardware.is_gpu:
+            if not job.hardware.is_gpu or isinstance(job.architecture, Network):  # none of our kernels runs
                 return Trial(execution)
             if not job.fits(execution):
                 return Trial(execution, f"it would run out of memory, with {gib(job.bytes_of(execution))}")
@@ -141,6 +142,7 @@ def loaded_trainer(plan: Plan, processes: Processes, load: Callable[[Trainer], N
                 failure = next(filter(None, processes.gather(_fault_on_real_rows(trainer, plan))), None)
                 if not failure:
                     _announce(chosen, hardware, processes)
+                    _settle(trainer, plan)
                     yield trainer
                     return
         except torch.OutOfMemoryError:
@@ -171,6 +173,14 @@ def _fault_on_real_rows(trainer: Trainer, plan: Plan) -> str | None:
         return figures
     log.info("%s: %s", "the price of FP8" if execution.precision == "fp8" else "the chosen path", figures)
     return None
+
+
+def _settle(trainer: Trainer, plan: Plan) -> None:
+    if keys := randomness(vars(plan.job.architecture.config.get_text_config())):
+        log.info("training leaves out the model's %s", " and ".join(keys))
+    if trainer.execution.is_stock and plan.stream.steps:
+        way = trainer.model.settle(plan.stream.batch(1)[0], plan.job.row_tokens)
+        log.info("samples are shown to stay apart in %s", way)
 
 
 def _warn_of_what_is_missing(settings: TrainSettings, hardware: Hardware) -> None:

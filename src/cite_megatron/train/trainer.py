@@ -16,11 +16,14 @@ from cite_megatron.model.batch import MicroBatch, Row, count_work, pack
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.gpt import PackedGPT, PlainTwin, sampled_gradient
 from cite_megatron.model.lora import initial_values
+from cite_megatron.model.stock import StockModel
 from cite_megatron.pretrained.architecture import Architecture
 from cite_megatron.pretrained.files import StoredTensor, copy_blocks
 from cite_megatron.pretrained.mapping import Block, adapter_shapes, tensor_shapes
+from cite_megatron.pretrained.network import Network
 from cite_megatron.run.config import TrainSettings
 from cite_megatron.train.megatron import Replicated, megatron_started, run_schedule, tensors_pass_for_cuda
+from cite_megatron.train.offload import OffloadedOptimizer
 from cite_megatron.train.optimizer import Optimizer
 
 
@@ -40,6 +43,7 @@ class StepResult:
     grad_norm: float
     lr: float
     stop: bool  # some rank asked to stop
+    balancing_loss: float | None = None  # of a mixture of experts, before its weight; `loss` leaves it out
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,11 @@ class Gap:
 
 @contextmanager
 def start_trainer(
-    architecture: Architecture, execution: Execution, settings: TrainSettings, row_tokens: int, steps: int
+    architecture: Architecture | Network,
+    execution: Execution,
+    settings: TrainSettings,
+    row_tokens: int,
+    steps: int,
 ) -> Iterator["Trainer"]:
     """Call inside `joined_processes`. `steps` is the length of the learning-rate schedule."""
     with megatron_started(execution) as groups:
@@ -64,7 +72,7 @@ def start_trainer(
             trainer.release()
 
 
-def trained_shapes(architecture: Architecture, execution: Execution) -> dict[str, tuple[int, ...]]:
+def trained_shapes(architecture: Architecture | Network, execution: Execution) -> dict[str, tuple[int, ...]]:
     if adapters := execution.adapters:
         return adapter_shapes(architecture, adapters.rank, adapters.targets)
     return tensor_shapes(architecture)
@@ -75,7 +83,7 @@ class Trainer:
 
     def __init__(
         self,
-        architecture: Architecture,
+        architecture: Architecture | Network,
         execution: Execution,
         groups: Any,
         settings: TrainSettings,
@@ -87,12 +95,18 @@ class Trainer:
         self._micro_rows = execution.micro_rows
         self._batch_tokens = execution.batch_tokens(execution.micro_rows * row_tokens)
         self._groups, self._replica, self._replicas = groups, groups.dp.rank(), groups.dp.size()
-        shape = architecture, execution, groups, self._batch_tokens
-        self._plain = None if execution.is_plain else PlainTwin(*shape)
-        self.model = PackedGPT(*shape)
+        self._plain = None
+        if isinstance(architecture, Network):
+            self.model: Any = StockModel(architecture, execution, groups, self._batch_tokens)
+        else:
+            shape = architecture, execution, groups, self._batch_tokens
+            self._plain = None if execution.is_plain else PlainTwin(*shape)
+            self.model = PackedGPT(*shape)
         self._reports_loss = self.model.post_process and groups.tp.rank() == 0
         self._wrapped = Replicated(self.model, sharded=self._replicas > 1 and settings.distributed_optimizer)
-        self.optimizer = Optimizer(self._wrapped, settings, steps)
+        self.optimizer = (OffloadedOptimizer if execution.offload else Optimizer)(
+            self._wrapped, settings, steps
+        )
         if self._plain:
             self._plain.share_with(self.model)
 
@@ -109,7 +123,7 @@ class Trainer:
     def load_frozen(self, tensors: dict[str, StoredTensor]) -> None:
         """These are in no checkpoint, and have no master weights."""
         frozen = [
-            (block, parameter.view(-1)[block.start : block.end].view(block.shape))
+            (block, parameter.detach().view(-1)[block.start : block.end].view(block.shape))
             for parameter, blocks in self.model.blocks()
             if not parameter.requires_grad
             for block in blocks
@@ -124,7 +138,7 @@ class Trainer:
     def gradients(self) -> Iterator[tuple[Block, torch.Tensor]]:
         """Likewise the last step's gradients, after the mean and the clipping."""
         for shard in self.optimizer.shards:
-            yield from shard.views(shard.master.grad)
+            yield from shard.views(self.optimizer.gradient(shard))
 
     def prepare(self, rows: Sequence[Row]) -> GlobalBatch:
         """The host's part of a step. Another thread may do it while the step before runs."""
@@ -141,15 +155,18 @@ class Trainer:
         batch = rows if isinstance(rows, GlobalBatch) else self.prepare(rows)
         targets, lr = batch.targets or 1, self.optimizer.lr
         self.optimizer.zero_grad()
-        shared = torch.zeros(2, dtype=torch.float64, device=self.execution.device)
-        total, stops = shared
+        shared = torch.zeros(3, dtype=torch.float64, device=self.execution.device)
+        total, stops, balancing = shared
         for loss in self._run(self._wrapped, batch.micro_batches, training=True):
             total += loss
+        if (summed := getattr(self.model, "balancing_loss", None)) is not None:
+            balancing += summed
+            summed.zero_()
         norm = self.optimizer.step(targets)
         stops.fill_(asked := stop())
         dist.all_reduce(shared)
-        loss, grad_norm, asking = torch.stack([total / targets, norm, stops]).tolist()
-        return StepResult(loss, grad_norm, lr, asked or asking > 0)
+        loss, asking, balance, grad_norm = torch.cat([shared / targets, norm[None]]).tolist()
+        return StepResult(loss, grad_norm, lr, asked or asking > 0, None if summed is None else balance)
 
     @torch.no_grad()
     def sample_losses(self, rows: Sequence[Row], as_trained: bool = False) -> np.ndarray:
@@ -210,9 +227,8 @@ class Trainer:
         return [range(start, min(start + size, rows)) for start in starts]
 
     def _pack(self, rows: Sequence[Row]) -> MicroBatch:
-        if not self.execution.static_shapes:
-            return pack(rows)
-        batch = pack(rows, self._batch_tokens, self.execution.loss_chunk_tokens(self._batch_tokens))
+        sizes = self._batch_tokens, self.execution.loss_chunk_tokens(self._batch_tokens)
+        batch = pack(rows, *sizes) if self.execution.static_shapes else pack(rows)
         return batch.pinned() if self.execution.on_gpu else batch
 
     def _run(self, model: Any, micro_batches: list[MicroBatch], training: bool) -> list[torch.Tensor]:
