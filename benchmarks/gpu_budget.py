@@ -134,7 +134,7 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
             trainer.model.settle(typical[0], ROW_TOKENS)
 
         def batch(micro_batches: int) -> Any:
-            return trainer.prepare(typical[: micro_batches * micro_rows * replicas])
+            return trainer.prepare(typical[:1] * micro_batches * micro_rows * replicas)  # all of one shape
 
         def host_seconds(micro_batches: int) -> float:
             prepared, started = batch(micro_batches), time.process_time()

@@ -16,7 +16,6 @@ from cite_megatron.model.execution import Execution
 from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.processes import joined_processes
 from cite_megatron.run.config import TrainSettings
-from cite_megatron.train.trainer import gap_of, products
 
 
 def main() -> None:
@@ -27,7 +26,7 @@ def main() -> None:
     options = parser.parse_args()
     import_megatron()
     from cite_megatron.plan.rows import PackedRows
-    from cite_megatron.train.trainer import start_trainer
+    from cite_megatron.train.trainer import gap_of, products, start_trainer
 
     model, dataset = Pretrained.open(options.model), Dataset.open(options.data)
     rows = PackedRows(dataset, "aware", heldout=False, vocabulary=model.architecture.vocabulary)

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from benchmarks.training.workload import architecture_of
 from cite_megatron.cli.app import main
 from cite_megatron.errors import UnsupportedError
-from cite_megatron.plan.dry_run import plan_run
+from cite_megatron.plan.dry_run import ESTIMATED_MFU, plan_run
 from cite_megatron.plan.job import Job
 from cite_megatron.plan.memory import estimate_memory
 from cite_megatron.run.config import TrainSettings
@@ -130,3 +131,13 @@ def test_advice_after_running_out_of_memory_never_names_a_setting_that_is_at_its
     tight = replace(roomy, micro_rows=1, recompute_layers=28)
     assert job.smaller_than(tight) == "set offload=true"
     assert "1 GPU with lora.rank=16" in job.smaller_than(replace(tight, offload=True))
+
+
+def test_the_planner_the_readme_and_the_manual_have_one_estimate():
+    root = Path(__file__).parents[2]
+    table = (root / "docs/benchmarks.md").read_text()
+    mfu, speeds = (re.search(f"Estimated {row}(.*)", table)[1] for row in ("MFU", "tokens a second"))
+    assert [int(each) / 100 for each in re.findall(r"\d+", mfu)[:3]] == list(ESTIMATED_MFU.values())
+    bf16, fp8, _, with_output, _ = re.findall(r"[\d,]+", speeds)
+    said = f"of {bf16} tokens a second in BF16 and {fp8} in FP8, or {with_output} with the output layer"
+    assert said in " ".join((root / "README.md").read_text().split())

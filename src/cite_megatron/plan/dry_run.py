@@ -8,6 +8,7 @@ import torch
 
 from cite_megatron.hardware import ENGINE, Hardware, gpu_count
 from cite_megatron.model.batch import count_work
+from cite_megatron.model.execution import Execution
 from cite_megatron.plan.candidates import describe
 from cite_megatron.plan.memory import gib
 from cite_megatron.plan.resolve import Plan, resolve
@@ -16,7 +17,7 @@ from cite_megatron.run.config import TrainConfig
 
 H100 = Hardware(torch.device("cuda"), "H100 80GB", 79 << 30, (9, 0), has_triton=True)
 # Shares of the BF16 peak: those that benchmarks/gpu_budget.py estimates for Llama-3.2-3B on an H100.
-ESTIMATED_MFU = {"bf16": 0.6, "fp8": 0.78}
+ESTIMATED_MFU = {"bf16": 0.6, "fp8": 0.79, "transformers": 0.38}
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def forecast(config: TrainConfig, gpus: int | None = None, gpu_gib: float | None
         count * plan.stream.rows / max(len(first_rows), 1)
         for count in count_work(job.architecture, first_rows, frozen=config.lora.rank > 0)
     )
-    speed = ESTIMATED_MFU.get(job.execution.precision, 0) * (hardware.peak_flops or 0) * job.gpus
+    speed = _mfu(job.execution) * (hardware.peak_flops or 0) * job.gpus
     backend = describe(job.execution, hardware, job.gpus) + ("" if present else " (no GPU is here)")
     return Forecast(plan, backend, tokens, flops * job.slowdown / speed / 3600 if speed else None)
 
@@ -61,7 +62,7 @@ def plan_run(config: TrainConfig, gpus: int | None = None, gpu_gib: float | None
     memory, precision = job.memory(job.execution), job.execution.precision
     time = f"unknown for {precision} on {job.hardware.name}; a run shows its time left"
     if run.hours is not None:
-        mfu = ESTIMATED_MFU[precision]
+        mfu = _mfu(job.execution)
         time = f"{time_span(run.hours)}, if the model runs at {mfu:.0%} MFU (estimated, not measured)"
     lines = {
         "backend": run.backend,
@@ -78,3 +79,9 @@ def plan_run(config: TrainConfig, gpus: int | None = None, gpu_gib: float | None
 
 def time_span(hours: float) -> str:
     return f"about {hours:,.1f} hours" if hours >= 1 else f"about {60 * hours:.1f} minutes"
+
+
+def _mfu(execution: Execution) -> float:
+    """0 where there is no estimate."""
+    precision = execution.precision
+    return ESTIMATED_MFU.get("transformers" if execution.is_stock and precision == "bf16" else precision, 0)
