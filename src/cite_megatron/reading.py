@@ -91,9 +91,15 @@ class Reading:
         own = dataset.manifest.get("template")
         template = (own or self.template) if arm in ARMS and ARMS[arm].labelled else (self.template or own)
         reading = Reading((*self.stages, stage), self.unknown, distinct(self.keys, keys), template)
-        if not counts["papers"] and "questions" not in counts:
+        if "conversations" in counts or not (counts["papers"] or "questions" in counts):
             reading = reading._doubted(UNNAMED)
         return reading._doubted(BLENDED) if blend else reading
+
+    def joined(self, other: "Reading") -> "Reading":
+        """The record of a model that was mixed from both."""
+        stages = (*self.stages, *(stage for stage in other.stages if stage not in self.stages))
+        unknown = tuple(dict.fromkeys([*self.unknown, *other.unknown]))
+        return Reading(stages, unknown, distinct(self.keys, other.keys), other.template or self.template)
 
     def has_read(self, dataset: Dataset, ids: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
         """For each of these held-out papers of `dataset`, whether the model has read it under any name."""
@@ -161,4 +167,4 @@ def _papers_of(dataset: Dataset, arm: str) -> tuple[Keys, dict[str, Any]]:
         columns += [samples[name] for name in ("paper", *PLACES) if name in samples.column_names]
     keys = distinct(*map(keys_of_ids, columns))
     counts = {"papers": len(keys), "without_pmid": int(np.count_nonzero(~is_pmid(keys)))}
-    return keys, counts | ({"questions": source["questions"]} if "questions" in source else {})
+    return keys, counts | {key: source[key] for key in ("questions", "conversations") if key in source}

@@ -7,6 +7,9 @@ from pathlib import Path
 import datasets
 import lm_eval
 import pytest
+import yaml
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from cite_megatron.errors import CiteMegatronError
@@ -14,10 +17,10 @@ from cite_megatron.evaluate import lm_tasks, tasks
 from cite_megatron.evaluate.config import PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.encoding import ChoiceEncoder
 from cite_megatron.evaluate.harness import evaluate_model
-from cite_megatron.evaluate.questions import _manager
+from cite_megatron.evaluate.other_tasks import _manager
 from tests.conftest import REAL_DATA
 from tests.evaluate.lm_eval_command import run_lm_eval, write_definitions
-from tests.evaluate.made_tasks import write_task_data
+from tests.evaluate.made_tasks import write_json_lines, write_task_data
 
 LIMIT = 4
 THEIR_LIMIT = 5  # all of a made task
@@ -125,8 +128,51 @@ def test_any_multiple_choice_task_of_lm_eval_is_taken_by_name(model, outcomes, t
     assert_same(outcomes(tmp_path, "arc_easy"), in_lm_eval(model, "arc_easy", _manager(stock=True)), 0)
     for name, message in (
         ("arc_esy", "did you mean arc_easy"),
-        ("gsm8k", "only multiple_choice tasks"),
+        ("gsm8k_cot_self_consistency", "is not scored, since .* has repeats"),
         ("no.yaml", "no such task"),
     ):
         with pytest.raises(CiteMegatronError, match=message):
             evaluate_model(model, tmp_path, EvalConfig(tasks=(name,)))
+
+
+def test_perplexity_and_generative_tasks_get_lm_evals_figures(model, outcomes, tmp_path):
+    texts = [f"The protein {'binds the gene and ' * at}rose in mice." for at in range(1, 7)]
+    # The model knows nothing, so half of the answers are what lm-eval lets it write.
+    writing = {"until": ["\n"], "max_gen_toks": 4}
+    asked = [Instance("generate_until", {}, (text, writing), 0) for text in texts]
+    written = HFLM(str(model), device="cpu").generate_until(asked[:3])
+    answers = [*(each.strip().upper() for each in written), "no", "no", "no"]
+    write_json_lines(tmp_path / "rows.jsonl", [{"q": q, "a": a} for q, a in zip(texts, answers, strict=True)])
+    cleaning = [{"function": each} for each in ("remove_whitespace", "uppercase", "take_first")]
+    tasks = {
+        "rolling": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "q"},
+        "last_word": {"output_type": "loglikelihood", "doc_to_text": "q", "doc_to_target": " The"},
+        "writing": {
+            "output_type": "generate_until",
+            "doc_to_text": "q",
+            "doc_to_target": "a",
+            "generation_kwargs": writing,
+            "filter_list": [{"name": "none", "filter": cleaning}],
+        },
+    }
+    data = {"data_files": {"test": str(tmp_path / "rows.jsonl")}, "cache_dir": str(tmp_path / "cache")}
+    for name, own in tasks.items():
+        shared = {"task": name, "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(shared | own))
+    config = EvalConfig(tasks=tuple(str(tmp_path / f"{name}.yaml") for name in tasks))
+    ours = evaluate_model(model, tmp_path / "scores", config)
+    manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
+    arguments = {"model_args": {"pretrained": str(model)}, "device": "cpu", "bootstrap_iters": 0}
+    theirs = lm_eval.simple_evaluate("hf", tasks=list(tasks), task_manager=manager, **arguments)
+
+    found, expected = ours["losses"]["bits_per_byte/rolling"], theirs["results"]["rolling"]
+    assert found["value"] == pytest.approx(expected["bits_per_byte,none"])
+    assert found["word_perplexity"] == pytest.approx(expected["word_perplexity,none"])
+    assert (found["count"], found["bytes"]) == (6, len("".join(texts)))
+    assert ours["tasks"]["writing"]["accuracy"] == theirs["results"]["writing"]["exact_match,none"] == 0.5
+    assert ours["tasks"]["last_word"]["accuracy"] == theirs["results"]["last_word"]["acc,none"]
+    for name in ("writing", "last_word"):
+        responses = [sample["resps"][0][0] for sample in theirs["samples"][name]]
+        assert [row["response"] for row in outcomes(tmp_path / "scores", name)] == json.loads(
+            json.dumps(responses)
+        )

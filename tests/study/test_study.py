@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint import FileSystemReader
+from transformers import AutoTokenizer
 
 from cite_megatron import CiteMegatronError, StudyConfig, build_dataset, load_config, run_study
 from cite_megatron.cli.app import app
@@ -393,3 +395,26 @@ def test_torchrun_imports_nothing_from_the_working_folder(copy, study_file, tmp_
     monkeypatch.chdir(tmp_path)
     settings = "processes=2", "train.batch_rows=2", "arms=[aware]"
     assert steps_done(copy, study_file, *settings) >= steps_of("aware-seed0")
+
+
+def test_forgetting_reaches_the_report_and_the_card_with_its_sample_size(study_file, model, tmp_path):
+    texts = [f"General text number {number}." for number in range(300)]
+    (tmp_path / "general.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    (tmp_path / "mine.txt").write_text("\n\n".join(texts[:5]))
+    blend = f"train.blend=[{{data: {tmp_path / 'general.jsonl'}, weight: 0.5}}]"
+    settings = "arms=aware", blend, f"eval.text={tmp_path / 'mine.txt'}"
+    steps_done(study := tmp_path / "study", study_file, *settings)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    scored = sum(len(tokenizer.encode(text)) - 1 for text in texts[:5])
+    blended = sum(len(tokenizer.encode(text)) for text in texts if not zlib.crc32(text.encode()) % 50)
+    before = json.loads(next(study.glob("runs/*/baseline.json")).read_text())["blend_loss/general"]
+    assert f"Loss on mine is a mean over {scored} tokens" in report_of(study)
+    assert f"| aware | general | 0 | {blended} | {before:.4f} |" in report_of(study)
+    card = next(study.glob("models/*/README.md")).read_text()
+    heldout, scores = (yaml.safe_load(block.partition("```")[0]) for block in card.split("```yaml")[-2:])
+    assert (heldout["blend_loss/general"]["tokens"], scores["loss/mine"]["tokens"]) == (blended, scored)
+
+    assert steps_done(study, study_file, *settings) == set()
+    (tmp_path / "mine.txt").write_text("\n\n".join(texts[:6]))
+    assert steps_done(study, study_file, *settings) == {"scores/base", "scores/aware-seed0"}
+    assert next(study.glob("models/*/README.md")).read_text().count("## Scores") == 1

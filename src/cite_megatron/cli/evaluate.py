@@ -26,8 +26,11 @@ def evaluate(
         list[str] | None,
         typer.Option(
             help="paper (the default), one of its nine, medhop, heldout_pairs, two_hop, pair_probes, "
-            "a multiple-choice task of lm-eval, or a task's .yaml file."
+            "any other task of lm-eval, or a task's .yaml file."
         ),
+    ] = None,
+    text: Annotated[
+        list[Path] | None, typer.Option(help="A file of texts or conversations, to measure the loss on.")
     ] = None,
     task_data: _TaskData = None,
     probes: Annotated[
@@ -37,19 +40,28 @@ def evaluate(
         int | None, typer.Option(help="Score a seeded sample of this many in each task.")
     ] = None,
     workers: Annotated[int | None, typer.Option(help="Copies of the model. [default: one a GPU]")] = None,
+    card: Annotated[
+        bool, typer.Option("--card", help="Also put the scores in the export's model card.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print results.json, not a table.")] = False,
 ) -> None:
     """Score a model with lm-eval, keeping each question's outcome."""
     from cite_megatron.evaluate.config import EvalConfig
     from cite_megatron.settings import load_config
 
-    flags = {"tasks": tasks, "task_data": task_data, "probes": probes, "limit": limit}
+    flags = {
+        "tasks": tasks,
+        "text": text and list(map(str, text)),
+        "task_data": task_data,
+        "probes": probes,
+        "limit": limit,
+    }
     config = load_config(EvalConfig, config_file, settings or (), flags)
 
     from cite_megatron.evaluate.harness import evaluate_model
     from cite_megatron.report.wording import results_table
 
-    results = evaluate_model(model, output, config, workers=workers)
+    results = evaluate_model(model, output, config, workers=workers, card=card)
     print(json.dumps(results, indent=2) if as_json else results_table(results))
 
 
@@ -59,17 +71,21 @@ def finetune(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for the run.")],
     settings: _Settings = None,
     config_file: ConfigFile = None,
+    conversations: Annotated[
+        Path | None, typer.Option(help="A file of your own conversations, in place of the tasks.")
+    ] = None,
     task_data: _TaskData = None,
     limit: Annotated[int | None, typer.Option(help="Train on a sample of this many from each task.")] = None,
     steps: Annotated[int | None, typer.Option(help="Optimizer steps. [default: one epoch]")] = None,
     batch_rows: Annotated[int | None, typer.Option(help="Rows in a step, over all GPUs.")] = None,
     lr: Annotated[float | None, typer.Option(help="The peak learning rate.")] = None,
 ) -> None:
-    """Train on the tasks' training splits, with the loss on the answer alone."""
+    """Train on the tasks' training splits or on conversations, with the loss on the answer alone."""
     from cite_megatron.evaluate.finetune import FinetuneConfig, finetune_model
     from cite_megatron.settings import load_config
 
     flags = {"task_data": task_data, "limit": limit, "steps": steps, "batch_rows": batch_rows, "lr": lr}
+    flags["conversations"] = conversations
     finetune_model(model, output, load_config(FinetuneConfig, config_file, settings or (), flags))
 
 

@@ -84,6 +84,12 @@ def export(
     base: str = typer.Option(
         None, metavar="NAME|DIR", help="The run's base model, if it is needed and has moved."
     ),
+    onto: str = typer.Option(
+        None,
+        metavar="NAME|DIR",
+        help="Add what the run changed to this model, such as an instruct one.",
+    ),
+    scale: float = typer.Option(None, help="How much of the change --onto adds.  [default: 1]"),
     dtype: str = typer.Option(
         None,
         help="float32, bfloat16, float16, or base for the base model's.  "
@@ -97,9 +103,9 @@ def export(
     if kind_of(run) == "dataset":
         from cite_megatron.dataset.export import export_dataset
 
-        if step is not None or adapter or base or dtype:
+        if step is not None or scale is not None or adapter or base or dtype or onto:
             raise SettingsError(
-                f"{run}: is a dataset, and --step, --adapter, --base and --dtype are for a run"
+                f"{run}: is a dataset, and every option but --output and --format is for a run"
             )
         print(export_dataset(run, output, format=chosen or "jsonl"))
         return
@@ -109,7 +115,11 @@ def export(
         raise SettingsError("--adapter is a format of its own; leave out --format")
     chosen = "adapter" if adapter else chosen or "hf"
     stored_type: Any = (dtype or "auto").lower()
-    print(export_model(run, output, step=step, format=chosen, base=base, dtype=stored_type))
+    print(
+        export_model(
+            run, output, step=step, format=chosen, base=base, dtype=stored_type, onto=onto, scale=scale
+        )
+    )
 
 
 @commands.command()

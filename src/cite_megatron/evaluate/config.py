@@ -1,6 +1,8 @@
 """The settings of `eval`, and the names of its tasks."""
 
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from cite_megatron.errors import SettingsError
@@ -22,6 +24,8 @@ HELDOUT_TASKS = ("heldout_pairs", "two_hop", PAIR_PROBES)
 PLANTED_INFERRED, PLANTED_STATED = PLANTED_TASKS = ("planted_inferred", "planted_stated")
 TASKS = (*PAPER_TASKS, "medhop", *HELDOUT_TASKS, *PLANTED_TASKS)
 FINETUNE_ARM = "finetune"  # the arm that a fine-tuned model records
+# A measure's name begins so for a file of text, and for a perplexity task.
+TEXT_LOSS, BITS_PER_BYTE = LOSSES = ("loss/", "bits_per_byte/")
 TASK_FILE_SUFFIXES = (".yaml", ".yml")
 
 GPU_BATCH_TOKENS = 16384
@@ -43,6 +47,7 @@ class Limits(Settings):
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(Settings):
     tasks: tuple[str, ...] = ()  # none: the paper's nine, and with `probes` the held-out tasks too
+    text: tuple[str, ...] = ()  # files of texts or conversations, each of which gets a loss
     task_data: str | None = None  # a folder of the publishers' files; without it, the Hugging Face hub
     probes: str | None = None  # the dataset whose held-out papers make the held-out tasks
     unread_by: tuple[str, ...] = ()  # models, runs or datasets whose papers those tasks leave out as well
@@ -61,15 +66,31 @@ class EvalConfig(Settings):
         super().__post_init__()
         if self.batch_size and self.batch_tokens:
             raise SettingsError("give either batch_size or batch_tokens, not both")
-        if self.chat_template_from and not self.chat_template:
+        if self.chat_template_from and not (self.chat_template or self.text):
             raise SettingsError("chat_template_from does nothing without chat_template=true; set that too")
         split_tasks(self.tasks)
+        if len(self.text_files) < len(self.text):
+            raise SettingsError(
+                "text: a loss is named after its file, and two files have one name; rename one"
+            )
+
+    @property
+    def text_files(self) -> dict[str, Path]:
+        """By the names of their losses."""
+        files = (Path(name).expanduser() for name in self.text)
+        return {
+            TEXT_LOSS + (re.sub(r"[^\w+=-]", "_", file.name.split(".")[0])[:60] or "text"): file
+            for file in files
+        }
 
     @property
     def task_names(self) -> tuple[str, ...]:
         """Those that are built in."""
         built_in, others = split_tasks(self.tasks)
-        return built_in if built_in or others else PAPER_TASKS + (HELDOUT_TASKS if self.probes else ())
+        text_alone = self.text and not (self.task_data or self.probes)
+        if built_in or others or text_alone:
+            return built_in
+        return PAPER_TASKS + (HELDOUT_TASKS if self.probes else ())
 
     @property
     def asks_heldout(self) -> bool:

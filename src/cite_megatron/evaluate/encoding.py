@@ -11,9 +11,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cite_megatron.dataset.tokens.chat import dated_template
+from cite_megatron.dataset.tokens.chat import ChatEncoder, Sample, dated_template
 from cite_megatron.errors import InputError, one_line
-from cite_megatron.hub import split_revision
+from cite_megatron.hub import fetch_model, split_revision
+from cite_megatron.pretrained.files import COMPANION_FILES
 
 # SentencePiece puts a space before a text's first word, so a choice is encoded after one of these.
 _LEADS = ("\n", "0", "a")
@@ -58,6 +59,10 @@ class ChoiceEncoder:
             begin = [] if chat and tokens[:1] == self.begin[:1] else self.begin
             encoded.append(Encoded(begin + tokens or self._start(), choice))
         return encoded
+
+    def texts(self, texts: list[str]) -> list[Sample]:
+        """A model gives no likelihood for a text's first token, unless a beginning token stands before it."""
+        return [(self.begin + ids, len(self.begin) or 1) for ids in self._encode(texts)]
 
     def with_spans(self, text: str, *offsets: int) -> tuple[list[int], list[int]]:
         """A whole text's tokens, and for each offset the number of tokens that end at or before it."""
@@ -111,6 +116,10 @@ class ChoiceEncoder:
         return self.tokenizer(
             text, add_special_tokens=False, split_special_tokens=not specials, verbose=False, **options
         )
+
+
+def chat_encoder(model: str, template: Any = None) -> ChatEncoder:
+    return ChatEncoder(fetch_model(model, COMPANION_FILES), template)
 
 
 def unloadable(model: str | Path, error: Exception) -> InputError:

@@ -15,10 +15,11 @@ from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.evaluate.config import PAIR_PROBES, PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.origin import loadable_model, model_origin
 from cite_megatron.evaluate.probes import CONTEXTS, Probe
-from cite_megatron.evaluate.questions import SCORING_VERSION, Questions
+from cite_megatron.evaluate.questions import SCORING_VERSION, Questions, Text
 from cite_megatron.evaluate.scorer import Scorer, ScorerMap, choose_devices, job_size, require_finite, scorers
-from cite_megatron.evaluate.scores import Outcomes, favourite_share, summarize, write_scores
-from cite_megatron.evaluate.tasks import Exam
+from cite_megatron.evaluate.scores import Outcomes, Scores, favourite_share, summarize, write_scores
+from cite_megatron.evaluate.tasks import ROLLING, Exam
+from cite_megatron.export.card import add_scores, require_own_card
 from cite_megatron.folders.digests import checksum_of, fingerprint, library_versions
 from cite_megatron.folders.files import naming
 from cite_megatron.folders.ownership import claim, remove_own
@@ -31,16 +32,23 @@ _JOURNAL_VERSION = 1
 
 
 def evaluate_model(
-    model: str | Path, output: str | Path, config: EvalConfig | None = None, *, workers: int | None = None
+    model: str | Path,
+    output: str | Path,
+    config: EvalConfig | None = None,
+    *,
+    workers: int | None = None,
+    card: bool = False,
 ) -> dict[str, Any]:
     """Scores a run or a Hugging Face model, and returns the contents of results.json.
 
     By default each visible GPU gets a worker. The scores do not depend on the number of workers, nor on how
-    often the work was stopped and started again.
+    often the work was stopped and started again. With `card`, they also go into an export's model card.
     """
     config, output = config or EvalConfig(), Path(output).expanduser()
-    devices = choose_devices(workers)
+    devices, exported = choose_devices(workers), Path(model).expanduser()
     with locked(output, "scores", replace=True):
+        if card:
+            require_own_card(exported)
         model = loadable_model(model)
         reading = Reading.of_model(model)
         origin = model_origin(model, reading)
@@ -56,9 +64,14 @@ def evaluate_model(
                 output, fingerprint([origin["digest"], settings, device, versions, SCORING_VERSION])
             )
             evaluation = _Evaluation(run, settings, journal)
-            outcomes = {exam.name: evaluation.answer(exam) for exam in asked.exams}
+            outcomes = {
+                exam.name: (evaluation.respond if exam.grade else evaluation.answer)(exam)
+                for exam in asked.exams
+            }
             if asked.probes:
                 outcomes[PAIR_PROBES] = evaluation.probe(asked.probes, digests[PAIR_PROBES])
+            for name, texts in asked.texts.items():
+                outcomes[name] = evaluation.read(name, texts, digests[name])
         about = {
             "model": origin,
             "settings": settings,
@@ -73,6 +86,8 @@ def evaluate_model(
         with publish(output) as folder:
             write_scores(folder, about, outcomes, results)
         journal.remove()
+    if card:
+        add_scores(exported, Scores.open(output).figures())
     return results
 
 
@@ -168,6 +183,22 @@ class _Evaluation:
         _log_outcomes(name, outcomes)
         return outcomes
 
+    def respond(self, exam: Exam) -> Outcomes:
+        assert exam.grade
+        requests = [question.requests[0] for question in exam.questions]
+        done = self._in_jobs(Scorer.respond, requests, exam.name, exam.digest, exam.kind)
+        outcomes = [
+            {"question": asked.number, **exam.grade(asked, each["response"]), "truncated": each["truncated"]}
+            for asked, each in zip(exam.questions, done, strict=True)
+        ]
+        if exam.kind != ROLLING:
+            _log_outcomes(exam.name, outcomes)
+        return outcomes
+
+    def read(self, name: str, texts: list[Text], digest: str) -> Outcomes:
+        done = self._in_jobs(Scorer.read_texts, [samples for _, samples in texts], name, digest)
+        return [{"question": number, **each} for (number, _), each in zip(texts, done, strict=True)]
+
     def probe(self, probes: list[Probe], digest: str) -> Outcomes:
         pairs = list(itertools.chain.from_iterable(probe.pairs for probe in probes))
         readings = iter(self._in_jobs(Scorer.read_pairs, pairs, PAIR_PROBES, digest))
@@ -184,7 +215,7 @@ class _Evaluation:
         ]
 
     def _in_jobs(
-        self, method: Callable[..., Any], items: Sequence[Any], task: str, digest: str
+        self, method: Callable[..., Any], items: Sequence[Any], task: str, digest: str, *given: Any
     ) -> list[dict[str, Any]]:
         size = job_size(self.settings)
         jobs = {
@@ -194,7 +225,9 @@ class _Evaluation:
         if earlier := len(items) - sum(map(len, due.values())):
             log.info("%s: %d of %d were scored before the last stop", task, earlier, len(items))
         with progress(task, len(items), earlier) as advance:
-            for job, done in zip(due, self.run(method, [(part,) for part in due.values()]), strict=True):
+            for job, done in zip(
+                due, self.run(method, [(*given, part) for part in due.values()]), strict=True
+            ):
                 require_finite((value for each in done for value in each.figures), task)
                 self.journal.add(job, [dataclasses.asdict(each) for each in done])
                 advance(len(done))

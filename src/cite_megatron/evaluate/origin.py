@@ -21,11 +21,12 @@ _DECIDING_FILES = (
 
 
 def loadable_model(model: str | Path) -> str:
-    """A name or folder that transformers loads. A run is exported first."""
+    """A name or folder that transformers loads. A run is exported first, and its adapter merged."""
+    from cite_megatron.export.adapter import merged_adapter
     from cite_megatron.export.stage import model_folder
 
     path = Path(model).expanduser()
-    return model_folder(str(path if path.exists() else model))
+    return merged_adapter(model_folder(str(path if path.exists() else model)))
 
 
 def model_origin(model: str, reading: Reading) -> dict[str, Any]:
@@ -44,7 +45,10 @@ def training_facts(manifest: dict[str, Any]) -> dict[str, Any]:
     """From the manifest of a run or an export. What an earlier release did not record is None."""
     return {
         "pairs": (manifest.get("data") or {}).get("pairs"),
-        **{key: manifest.get(key) for key in ("tokens", "steps", "versions", "dtype", "loss_change")},
+        **{
+            key: manifest.get(key)
+            for key in ("tokens", "steps", "versions", "dtype", "loss_change", "heldout")
+        },
         **{key: manifest.get("settings", {}).get(key) for key in ("lr", "batch_rows")},
     }
 

@@ -1,47 +1,45 @@
 """All that one evaluation asks of a model, and so what decides its scores."""
 
 import dataclasses
-import difflib
 import functools
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.errors import CiteMegatronError, InputError, SettingsError, UnsupportedError, one_line
-from cite_megatron.evaluate.config import HELDOUT_TASKS, PAIR_PROBES, TASK_FILE_SUFFIXES, TASKS, EvalConfig
-from cite_megatron.evaluate.encoding import ChoiceEncoder
+from cite_megatron.dataset.tokens.chat import Sample
+from cite_megatron.errors import InputError, one_line
+from cite_megatron.evaluate.config import HELDOUT_TASKS, PAIR_PROBES, EvalConfig
+from cite_megatron.evaluate.encoding import ChoiceEncoder, chat_encoder
 from cite_megatron.evaluate.origin import loadable_model, read_papers
+from cite_megatron.evaluate.other_tasks import load_other_exams
 from cite_megatron.evaluate.probes import HeldoutPapers, Probe, open_probes
-from cite_megatron.evaluate.scores import RESERVED_NAMES
 from cite_megatron.evaluate.task_readers import TaskFolder
 from cite_megatron.evaluate.tasks import (
-    FEWSHOT_SEED,
-    ChatTemplate,
     Exam,
-    Question,
     load_exam,
-    quiet_lm_eval,
-    sampled_exam,
+    sample_places,
 )
 from cite_megatron.folders.digests import Provenance, digest, fingerprint, library_versions
 from cite_megatron.progress import log
 from cite_megatron.reading import Reading
+from cite_megatron.tables.delimited import column_name, decoded, is_text
+from cite_megatron.tables.rows import Row, rows
+from cite_megatron.tables.streams import open_streams
 
 # Rises when the same model and settings come to give other scores. Release 0.1 is 1.
 SCORING_VERSION = 3
 
-
-_NAME = re.compile(r"\w[\w.+=-]{0,99}")  # it becomes a file's name
-_METRICS = ("acc", "acc_norm")  # the first that a task has is its score
+Text = tuple[int, list[Sample]]  # its place in its file; a conversation has a sample for each answer
 
 
 @dataclass(frozen=True)
 class Questions:
     exams: list[Exam]
     probes: list[Probe]
+    texts: dict[str, list[Text]]  # by the name of their file's loss
     limited: dict[str, int | None]  # for each task that a limit cut, its whole size if that is known
     exposure: dict[str, dict[str, int]]  # how many of the tasks' papers have been read
 
@@ -68,14 +66,19 @@ class Questions:
             probes = HeldoutPapers(config.probes, read).probes(limit and limit + 1)
             if limit and len(probes) > limit:
                 limited[PAIR_PROBES] = None
+        texts = {}
+        for name, file in config.text_files.items():
+            texts[name], available = _scored_texts(file, model, config)
+            if config.limit and available > config.limit:
+                limited[name] = available
         _log_exposure(exposure, reading)
-        return cls(exams, probes[:limit], limited, exposure)
+        return cls(exams, probes[:limit], texts, limited, exposure)
 
     def digests(self) -> dict[str, str]:
         digests = {exam.name: exam.digest for exam in self.exams}
         if self.probes:
             digests[PAIR_PROBES] = fingerprint([dataclasses.asdict(probe) for probe in self.probes])
-        return digests
+        return digests | {name: fingerprint(texts) for name, texts in self.texts.items()}
 
 
 def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> Provenance:
@@ -88,12 +91,13 @@ def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> 
     names = config.task_names
     published = [name for name in names if name not in HELDOUT_TASKS]
     read = read_papers(open_probes(config.probes), config.unread_by) if config.asks_heldout else []
-    lender = config.chat_template_from
-    chat = ChoiceEncoder(loadable_model(lender)).tokenizer.chat_template if lender else None
+    texts = {
+        name: fingerprint([text for _, text in read_texts(file)]) for name, file in config.text_files.items()
+    }
     return Provenance(
         settings={
-            "limits": {name: config.limit_of(name) for name in names},
-            "seed": config.seed if any(map(config.limit_of, published)) else None,
+            "limits": {name: config.limit_of(name) for name in (*names, *texts)},
+            "seed": config.seed if any(map(config.limit_of, [*published, *texts])) else None,
             "fewshot": config.fewshot,
             "chat_template": config.chat_template,
             **config.batching(gpu_count() > 0),
@@ -104,30 +108,66 @@ def scores_provenance(config: EvalConfig, *, model: Any, probes: str | None) -> 
             "model": model,
             "probes": probes if config.asks_heldout else None,
             "left_out": fingerprint(read),
-            "chat_template": fingerprint(chat),
+            "chat_template": fingerprint(_lent_template(config)),
             "task_data": _task_files(config.task_data) if published else [],
             "other_tasks": {exam.name: exam.digest for exam in load_other_exams(config)},
+            **({"text": texts} if texts else {}),
         },
         versions={"scoring": SCORING_VERSION, **library_versions("lm-eval")},
     )
 
 
-def load_other_exams(config: EvalConfig, chat: ChatTemplate | None = None) -> list[Exam]:
-    """Those that are not built in: any of lm-eval's by name, and users' own task files."""
-    exams: dict[str, Exam] = {}
-    for given in config.other_tasks:
-        with _reading(given):
-            for name, task in _load(given).items():
-                if name in TASKS and not given.lower().endswith(TASK_FILE_SUFFIXES):
-                    raise SettingsError(
-                        f"tasks: {given} holds {name}, which is built in; name its tasks singly"
-                    )
-                if name in (*TASKS, *RESERVED_NAMES, *exams) or not _NAME.fullmatch(name):
-                    raise SettingsError(
-                        f"{given}: the task's name {name!r:.60} is taken or unfit; give another"
-                    )
-                exams[name] = _exam(name, task, config, chat)
-    return list(exams.values())
+def read_texts(file: Path) -> list[tuple[str, str | list[Any]]]:
+    """Each text or conversation of a table, with its place. In a .txt file, blank lines part the texts."""
+    if not file.is_file():
+        raise InputError(f"{file}: no such file; give one with a column `text` or `messages`, or a .txt file")
+    found: list[tuple[str, str | list[Any]]] = []
+    for place, row in _paragraphs(file) if ".txt" in map(str.lower, file.suffixes) else rows(file):
+        named = {column_name(key): value for key, value in row.items()}
+        if not named.keys() & {"messages", "text"}:
+            raise InputError(f"{place}: has no `text` or `messages`, only {one_line(list(row))}; rename one")
+        # A `text` beside `messages` is mostly the same conversation with its turn markers spelled out.
+        messages, text = named.get("messages"), named.get("text")
+        if messages and not isinstance(messages, list):
+            raise InputError(
+                f"{place}: `messages` is not a list; give conversations as JSON Lines or Parquet"
+            )
+        if not (messages or text is None or (isinstance(text, str) and is_text(text))):
+            raise InputError(f"{place}: is not text in UTF-8; fix it, or save the file as UTF-8")
+        if messages or (text and text.strip()):
+            found.append((place, messages or text))
+    if not found:
+        raise InputError(f"{file}: holds no text; give a table with a column `text` or `messages`")
+    return found
+
+
+def _paragraphs(file: Path) -> Iterator[Row]:
+    with closing(open_streams(file)) as streams:
+        for stream in streams:
+            text = re.sub(r"\r\n?", "\n", decoded(stream.file).read())
+            for number, paragraph in enumerate(re.split(r"\n\s*\n", text.strip()), 1):
+                yield f"{stream.name}, paragraph {number}", {"text": paragraph.strip()}
+
+
+def _scored_texts(file: Path, model: str, config: EvalConfig) -> tuple[list[Text], int]:
+    """Those that the limit draws, and how many the file has. The draw is the same under any file name."""
+    found, encoder = read_texts(file), ChoiceEncoder(model, config.add_bos_token)
+    chat = functools.cache(lambda: chat_encoder(model, _lent_template(config)))
+    texts = []
+    for number in sample_places("text", len(found), config.limit, config.seed):
+        place, text = found[number]
+        samples = encoder.texts([text]) if isinstance(text, str) else chat().answers(text, place)
+        if any(len(tokens) > start for tokens, start in samples):
+            texts.append((number, samples))
+    if not texts:
+        raise InputError(f"{file}: no text has a second token, which a loss needs; give longer ones")
+    return texts, len(found)
+
+
+def _lent_template(config: EvalConfig) -> Any:
+    if not (lender := config.chat_template_from):
+        return None
+    return ChoiceEncoder(loadable_model(lender)).tokenizer.chat_template
 
 
 def _log_exposure(exposure: dict[str, dict[str, int]], reading: Reading) -> None:
@@ -145,76 +185,3 @@ def _task_files(folder: str | None) -> list[list[str]]:
         return []
     found = TaskFolder(Path(folder))
     return [[file.relative_to(found.root).as_posix(), digest(file)] for file in found.files]
-
-
-def _load(given: str) -> dict[str, Any]:
-    """A group or a tag gives all its tasks."""
-    quiet_lm_eval()
-    if given.lower().endswith(TASK_FILE_SUFFIXES):
-        if not (file := Path(given).expanduser()).is_file():
-            raise InputError(f"{file}: no such task file; check the path")
-        return _manager(stock=False).load(str(file))["tasks"]
-    if given not in (known := _manager(stock=True).all_tasks):
-        close = difflib.get_close_matches(given.lower(), [*TASKS, *known], n=1, cutoff=0.8)
-        listed = f"give paper, {', '.join(TASKS)}, a multiple-choice task of lm-eval, or a .yaml file"
-        raise SettingsError(
-            f"tasks: unknown task {given}; {f'did you mean {close[0]}?' if close else listed}"
-        )
-    return _manager(stock=True).load(given)["tasks"]
-
-
-@functools.cache
-def _manager(stock: bool) -> Any:
-    """The index of lm-eval's thousands of tasks takes seconds to build, and a task file needs none."""
-    from lm_eval.tasks import TaskManager
-
-    return TaskManager(include_defaults=stock)
-
-
-def _exam(name: str, task: Any, config: EvalConfig, chat: ChatTemplate | None) -> Exam:
-    metric = next((metric for metric in _METRICS if metric in task.aggregation()), None)
-    if (
-        task.OUTPUT_TYPE != "multiple_choice"
-        or metric is None
-        or task.config.unsafe_code
-        or getattr(task, "MULTIMODAL", False)
-    ):
-        raise UnsupportedError(
-            f"{name}: only multiple_choice tasks on text, with the metric acc or acc_norm, are scored; "
-            "run this one with lm_eval itself"
-        )
-    task.set_fewshot_seed(FEWSHOT_SEED)
-
-    def mark(question: Question, loglikelihoods: list[float]) -> float:
-        with _reading(name):
-            results = [(value, False) for value in loglikelihoods]
-            return float(task.process_results(task.task_docs[question.number], results)[metric])
-
-    exam = sampled_exam(name, task, config, chat)
-    for question in exam.questions:
-        if not all(choice.strip() for _, choice in question.requests):
-            raise InputError(
-                f"{name}, question {question.number + 1}: a choice is empty; fix the task's data"
-            )
-    # The rule may lie in included files or in Python, so it is known by the marks that it gives. This also
-    # shows a faulty one before the model loads.
-    marks = [
-        mark(question, [-1.0 if at == best else -2.0 for at in range(len(question.requests))])
-        for question in exam.questions
-        for best in range(len(question.requests))
-    ]
-    return dataclasses.replace(exam, mark=mark, rule=fingerprint([metric, marks]))
-
-
-@contextmanager
-def _reading(given: str) -> Iterator[None]:
-    """A task runs templates, loaders and functions of its own, which may raise anything."""
-    try:
-        yield
-    except (CiteMegatronError, MemoryError):
-        raise
-    except Exception as error:
-        cause = one_line(f"{type(error).__name__}: {error}", 240)
-        raise InputError(
-            f"{given}: lm-eval cannot run this task ({cause}); check its file and data"
-        ) from None

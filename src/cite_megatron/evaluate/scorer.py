@@ -13,15 +13,18 @@ from typing import Any
 
 import torch
 import transformers
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from cite_megatron.dataset.template import Template
-from cite_megatron.errors import InputError, UnsupportedError
+from cite_megatron.dataset.tokens.chat import Sample
+from cite_megatron.errors import InputError, UnsupportedError, one_line
 from cite_megatron.evaluate.config import EvalConfig
 from cite_megatron.evaluate.encoding import ChoiceEncoder, Encoded, unloadable
 from cite_megatron.evaluate.likelihoods import Ending, Likelihoods
 from cite_megatron.evaluate.probes import PairText
-from cite_megatron.evaluate.tasks import Question, quiet_lm_eval
+from cite_megatron.evaluate.tasks import GENERATING, ROLLING, Question, quiet_lm_eval
 from cite_megatron.hardware import gpu_count, tf32_off
 from cite_megatron.hub import fetch_model
 from cite_megatron.settings import PositiveCount, checked
@@ -32,6 +35,7 @@ ScorerMap = Callable[[Callable[..., Any], Iterable[tuple[Any, ...]]], Iterator[A
 
 _MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json", "adapter_*")
 _BATCHES_IN_A_JOB = 4
+_WINDOW_TOKENS = 4096  # of a longer text, the logits of one pass would not fit the memory
 _ITEMS_IN_A_JOB = 256  # when batches are by tokens
 
 
@@ -56,6 +60,23 @@ class PairReading:
         return [self.log_odds, self.loss]
 
 
+@dataclass(frozen=True)
+class Responded:
+    response: Any  # as lm-eval gives it: a text, a log-likelihood, or one and whether it was the likeliest
+    truncated: bool
+    figures: list[float]
+
+
+@dataclass(frozen=True)
+class TextReading:
+    loss: float  # in nats, summed over the tokens
+    tokens: int
+
+    @property
+    def figures(self) -> list[float]:
+        return [self.loss]
+
+
 class Scorer:
     def __init__(self, model: str, config: EvalConfig, device: str) -> None:
         quiet_lm_eval()
@@ -73,7 +94,10 @@ class Scorer:
                 output_loading_info=True,
             )
             self._lm = HFLM(
-                network.to(device), tokenizer=self._encoder.tokenizer, batch_size=config.batch_size or 1
+                network.to(device),
+                tokenizer=self._encoder.tokenizer,
+                batch_size=config.batch_size or 1,
+                add_bos_token=config.add_bos_token,
             )
         except (MemoryError, torch.OutOfMemoryError):
             raise
@@ -107,6 +131,39 @@ class Scorer:
         self._likelihoods.require_fit(max(len(choice) for _, _, choice in requests))
         found = self._lm._loglikelihood_tokens(requests, disable_tqdm=True)
         return self._answered(encoded, (value for value, _ in found))
+
+    def respond(self, kind: str, requests: Sequence[tuple[Any, ...]]) -> list[Responded]:
+        """lm-eval does it all. `kind` is one of its output types other than multiple choice."""
+        lm = self._lm
+        torch.manual_seed(0)  # for the few tasks that sample
+        try:
+            responses = getattr(lm, kind)(
+                [Instance(kind, {}, each, 0) for each in requests], disable_tqdm=True
+            )
+        except AssertionError as error:  # lm-eval's way to say that an answer cannot fit the context
+            raise InputError(
+                f"lm-eval cannot ask this model ({one_line(error)}); choose other tasks"
+            ) from None
+        found = []
+        for (text, *rest), response in zip(requests, responses, strict=True):
+            if kind == ROLLING:
+                found.append(Responded(response, False, [response]))
+            elif kind == GENERATING:
+                room = lm.max_length - normalize_gen_kwargs(rest[0], lm.max_gen_toks)["max_gen_toks"]
+                found.append(Responded(response, len(lm.tok_encode(text)) > room, []))
+            else:
+                cut = self._likelihoods.overflows(lm.tok_encode(text + rest[0]))
+                found.append(Responded(response, cut, [response[0]]))
+        return found
+
+    def read_texts(self, texts: Sequence[list[Sample]]) -> list[TextReading]:
+        window = min(self._lm.max_length, _WINDOW_TOKENS)
+        pieces = [[each for sample in samples for each in _windows(sample, window)] for samples in texts]
+        found = iter(self._likelihoods.of([[each] for own in pieces for each in own]))
+        return [
+            TextReading(-sum(float(next(found)[0].sum()) for _ in own), sum(each.scored for each in own))
+            for own in pieces
+        ]
 
     def read_pairs(self, pairs: Sequence[PairText]) -> list[PairReading]:
         """One pass over a pair gives both its second abstract's loss and its labels' likelihoods."""
@@ -173,6 +230,14 @@ def _require_usable_adapter(model: str, folder: Path) -> None:
         )
     if not transformers.utils.is_peft_available():
         raise UnsupportedError(f"{model}: holds an adapter; run `pip install peft` to apply it, or remove it")
+
+
+def _windows(sample: Sample, window: int) -> Iterator[Ending]:
+    """Each token is scored once. A short last piece reads back as far as the window goes, as in lm-eval."""
+    tokens, first = sample
+    for start in range(first, len(tokens), window):
+        stop = min(start + window, len(tokens))
+        yield Ending(tokens[max(0, stop - 1 - window) : stop], stop - start)
 
 
 def _log_odds(tails: list[torch.Tensor]) -> float:

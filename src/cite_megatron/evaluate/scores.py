@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cite_megatron.errors import DamagedError, InputError
-from cite_megatron.evaluate.config import HELDOUT_TASKS, PAIR_PROBES, PAPER_TASKS
+from cite_megatron.evaluate.config import HELDOUT_TASKS, LOSSES, PAIR_PROBES, PAPER_TASKS, TEXT_LOSS
 from cite_megatron.evaluate.statistics import Design, Estimate, Scale, auc_values, estimate
 from cite_megatron.folders.files import write_json
 from cite_megatron.folders.results import read_sealed, write_sealed
@@ -37,11 +37,12 @@ _FEWEST_TO_JUDGE = 5
 def write_scores(
     folder: Path, about: Mapping[str, Any], outcomes: Mapping[str, Outcomes], results: Mapping[str, Any]
 ) -> None:
-    (folder / _OUTCOMES).mkdir()
     digests = {}
     for task, rows in outcomes.items():
         data = "".join(json.dumps(row) + "\n" for row in rows).encode()
-        (folder / _OUTCOMES / f"{task}.jsonl").write_bytes(data)
+        file = folder / _OUTCOMES / f"{task}.jsonl"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
         digests[task] = hashlib.sha256(data).hexdigest()
     write_json(folder / "results.json", results)
     write_sealed(folder, "scores", {**about, "outcomes": digests})
@@ -97,11 +98,17 @@ class Scores:
                         "the probes leave out what a model has read, so run eval on both with the same "
                         "--probes and with unread_by=[both models]"
                     )
-                differences.append(f"the prompts of {task} ({counts})")
+                what = "tokens" if task.startswith(TEXT_LOSS) else "prompts"
+                differences.append(f"the {what} of {task} ({counts})")
         if differences:
             raise InputError(
                 f"{self.path} and {other.path} cannot be compared: they differ in {differences[0]}; {advice}"
             )
+
+    def figures(self) -> dict[str, Any]:
+        """For a model card: each measure with its sample's size, and how they were scored."""
+        results = summarize(self.outcomes)
+        return {**results["tasks"], **results["probes"], **results["losses"], "settings": self.settings}
 
     @property
     def _left_out(self) -> int:
@@ -120,7 +127,11 @@ class Measure:
 
 def measures_of(outcomes: Mapping[str, Outcomes]) -> dict[str, Measure]:
     """The paper's tasks, their two means, and then the rest."""
-    tasks = {name: _accuracy(rows) for name, rows in outcomes.items() if name != PAIR_PROBES}
+    tasks = {
+        name: _loss(rows) if name.startswith(LOSSES) else _accuracy(rows)
+        for name, rows in outcomes.items()
+        if name != PAIR_PROBES
+    }
     measures = {name: tasks[name] for name in PAPER_TASKS if name in tasks}
     if len(measures) > 1:
         values = np.concatenate([task.values for task in measures.values()])
@@ -152,11 +163,17 @@ def summarize(outcomes: Mapping[str, Outcomes]) -> dict[str, Any]:
     """The contents of results.json."""
     tasks: dict[str, dict[str, Any]] = {}
     probes: dict[str, dict[str, Any]] = {}
+    losses: dict[str, dict[str, Any]] = {}
     for name, measure in measures_of(outcomes).items():
         found = measure.estimate()
         interval = [bound if np.isfinite(bound) else None for bound in (found.low, found.high)]
         common = {"count": len(measure.values), "interval": interval}
-        if name in outcomes:
+        if name.startswith(LOSSES):
+            losses[name] = {"value": found.value, **common, **sizes_of(outcomes[name])}
+            if words := losses[name].get("words"):
+                bits = found.value * losses[name]["bytes"] / words
+                losses[name]["word_perplexity"] = 2**bits if bits < 1000 else None  # which would overflow
+        elif name in outcomes:
             truncated = sum(row["truncated"] for row in outcomes[name])
             tasks[name] = {"accuracy": float(measure.values.mean()), **common, "truncated": truncated}
         elif measure.scale != "share":
@@ -171,7 +188,13 @@ def summarize(outcomes: Mapping[str, Outcomes]) -> dict[str, Any]:
         MEAN: float(np.mean(accuracies)) if averaged else None,
         MEAN_OVER_QUESTIONS: float(np.average(accuracies, weights=counts)) if averaged else None,
         "probes": probes,
+        "losses": losses,
     }
+
+
+def sizes_of(rows: Outcomes) -> dict[str, int]:
+    """Of the texts that a loss was measured on. The first is the unit that it is a mean over."""
+    return {unit: sum(row[unit] for row in rows) for unit in ("tokens", "bytes", "words") if unit in rows[0]}
 
 
 def _design(rows: Outcomes) -> Design:
@@ -180,6 +203,13 @@ def _design(rows: Outcomes) -> Design:
 
 def _accuracy(rows: Outcomes) -> Measure:
     return Measure(np.array([row["correct"] for row in rows], float), _design(rows), "share")
+
+
+def _loss(rows: Outcomes) -> Measure:
+    """Each text weighs by its length, so the mean is that over all tokens or bytes."""
+    unit = next(iter(sizes_of(rows)))
+    losses, sizes = np.array([(row["loss"], row[unit]) for row in rows if row[unit]], float).T
+    return Measure(losses / sizes, Design(sizes / sizes.sum()), "loss")
 
 
 def _column(rows: Outcomes, context: str, key: str) -> np.ndarray:

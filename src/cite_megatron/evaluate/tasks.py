@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from lm_eval.api.task import ConfigurableTask
 
 FEWSHOT_SEED = 1234  # lm-eval's default
+MULTIPLE_CHOICE, GENERATING, ROLLING = "multiple_choice", "generate_until", "loglikelihood_rolling"
 
 ChatTemplate = Callable[..., str]
 
 
 @dataclass(frozen=True)
 class Question:
-    requests: tuple[tuple[str, str], ...]  # a prompt and a continuation for each choice
+    requests: tuple[Any, ...]  # lm-eval's; in multiple choice, a prompt and a continuation for each
     answer: int | None  # None where several choices are right, or the task itself decides
     papers: tuple[str, ...] = ()  # the held-out papers that it is made of
     number: int = 0  # its place in the whole task
@@ -38,7 +39,9 @@ class Exam:
     available: int | None  # the questions in the whole task; None if more could be made, but not how many
     # For a task with a rule of its own: the mark, from 0 to 1, that a question's log-likelihoods earn.
     mark: Callable[[Question, list[float]], float] | None = field(default=None, compare=False)
-    rule: str | None = None  # a digest of what `mark` does
+    kind: str = MULTIPLE_CHOICE  # or another of lm-eval's output types, whose response `grade` judges
+    grade: Callable[[Question, Any], dict[str, Any]] | None = field(default=None, compare=False)
+    rule: str | None = None  # a digest of what `mark` or `grade` does
     pmids: tuple[str, ...] = ()  # of the papers that give the questions' answers away
 
     @property
@@ -180,7 +183,7 @@ def _questions(
         instances = task.construct_requests(
             doc=doc, ctx=prompt, metadata=(name, number, 1), apply_chat_template=chatting
         )
-        requests = tuple(instance.args for instance in instances)
+        requests = tuple(each.args for each in (instances if isinstance(instances, list) else [instances]))
         papers = tuple(doc["papers"]) if name in HELDOUT_TASKS else ()
         questions.append(Question(requests, _answer(name, task, doc, number), papers, number, chatting))
     return questions
@@ -188,7 +191,7 @@ def _questions(
 
 def _answer(name: str, task: "ConfigurableTask", doc: Doc, number: int) -> int | None:
     """lm-eval would score a question whose answer is no choice as merely wrong."""
-    if task.config.process_results:
+    if task.config.process_results or task.OUTPUT_TYPE != MULTIPLE_CHOICE:
         return None
     choices = task.doc_to_choice(doc)
     target = task.doc_to_text(doc) if task.multiple_input else task.doc_to_target(doc)

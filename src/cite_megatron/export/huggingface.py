@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from cite_megatron.errors import DamagedError, InputError
-from cite_megatron.export.card import CARD, model_card
+from cite_megatron.export.card import CARD, is_own_card, model_card
 from cite_megatron.export.weights import RunWeights, StoredType, base_type
 from cite_megatron.folders.digests import checksum, checksum_of, fingerprint
 from cite_megatron.folders.files import naming, write_json
-from cite_megatron.folders.results import own_files, read_manifest
+from cite_megatron.folders.results import own_files
 from cite_megatron.hub import split_revision
 from cite_megatron.pretrained.files import ADAPTER_CONFIG, VOCABULARY_FILES, WEIGHTS, WEIGHTS_INDEX
 from cite_megatron.pretrained.network import Network, auto_class, in_transformers
@@ -106,20 +106,13 @@ def _declare_type(file: Path, dtype: str) -> None:
 def _write_card(card: str, output: Path, folder: Path) -> str:
     """A README.md that the user wrote or edited stays. Returns the checksum of ours."""
     present = output / CARD
-    if present.exists() and not (CARD in own_files(output) and checksum(present) == _card_checksum(output)):
+    if present.exists() and not (CARD in own_files(output) and is_own_card(output)):
         log.warning("%s: is kept as you wrote it; remove it for a new model card", present)
         if CARD in own_files(output):  # it would go with the earlier export
             shutil.copyfile(present, folder / CARD)
     else:
         (folder / CARD).write_bytes(card.encode())
     return checksum_of(card.encode())
-
-
-def _card_checksum(export: Path) -> str | None:
-    try:
-        return read_manifest(export, "model").get("card")
-    except (InputError, DamagedError):
-        return None
 
 
 def _write_weights(trained: RunWeights, folder: Path, dtype: StoredType) -> dict[str, str]:

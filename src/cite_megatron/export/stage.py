@@ -1,27 +1,37 @@
 """Exports a run's checkpoint in one process, and never in place of a model that would be lost by it."""
 
-from contextlib import suppress
+import os
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from safetensors import SafetensorError, safe_open
 
-from cite_megatron.errors import DamagedError, InputError
+from cite_megatron.errors import DamagedError, InputError, SettingsError
+from cite_megatron.export.adapter import merged_adapter
 from cite_megatron.export.card import CARD
 from cite_megatron.export.huggingface import write_adapter, write_model
 from cite_megatron.export.megatron import write_megatron
+from cite_megatron.export.onto import carried
 from cite_megatron.export.weights import RunWeights, StoredType, base_type, faithful_type
 from cite_megatron.folders.cache import cached
 from cite_megatron.folders.digests import checksum, digest, fingerprint
 from cite_megatron.folders.files import cache_folder, files_under
-from cite_megatron.folders.results import MANIFEST, locked, own_files, publish, read_manifest, write_manifest
+from cite_megatron.folders.results import (
+    MANIFEST,
+    locked,
+    own_files,
+    publish,
+    read_manifest,
+    write_manifest,
+)
 from cite_megatron.pretrained.files import ADAPTER_CONFIG, Pretrained
 from cite_megatron.progress import log
 from cite_megatron.reading import Reading, is_edited
 from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
 from cite_megatron.run.record import MODEL_FILES, START, Run, loss_warning
-from cite_megatron.settings import checked
+from cite_megatron.settings import NotNegative, checked
 
 Format = Literal["hf", "adapter", "megatron"]
 Dtype = Literal["auto", StoredType]
@@ -38,15 +48,32 @@ def export_model(
     format: Format = "hf",
     base: str | Path | None = None,
     dtype: Dtype = "auto",
+    onto: str | Path | None = None,
+    scale: float | None = None,
 ) -> Path:
-    """Exports the end of a finished run, or the kept checkpoint of `step`. Returns `output`."""
+    """Exports the end of a finished run, or the kept checkpoint of `step`. Returns `output`.
+
+    With `onto`, the result is that model plus `scale` times what the run changed.
+    """
+    scale = checked("scale", scale, NotNegative | None)
+    if onto is None and scale is not None:
+        raise SettingsError("--scale needs --onto; to interpolate, give the run's base model there")
+    if onto is not None and format != "hf":
+        raise SettingsError("--onto writes a Hugging Face model; leave out --format and --adapter")
     format = checked("format", format, Format)
     dtype = checked("dtype", _AS_PRECISION.get(dtype, dtype), Dtype)
     source, output = Run.open(Path(run).expanduser()), Path(output).expanduser()
     weights = RunWeights(source, step, partial(_open_base, source, base))
-    with locked(output, _kind(format), replace=True):
-        _refuse_to_lose_a_model(output, weights)
-        _write(weights, output, format, dtype, base)
+    with ExitStack() as held:
+        written = weights
+        if onto is not None:
+            model = Pretrained.open(merged_adapter(model_folder(os.path.expanduser(onto))))
+            if model.folder.resolve() == output.resolve():
+                raise InputError(f"{output}: is the model that --onto names; give another folder")
+            written = held.enter_context(carried(weights, model, str(onto), 1.0 if scale is None else scale))
+        held.enter_context(locked(output, _kind(format), replace=True))
+        _refuse_to_lose_a_model(output, weights, written.run.start.get("onto"))
+        _write(written, output, format, dtype, base)
     return output
 
 
@@ -81,7 +108,8 @@ def is_current(export: Path, run: str | Path) -> bool:
         return False
     if "checkpoint" in manifest:
         same = manifest["checkpoint"] == (source.manifest or {}).get("checkpoint")
-        return same and manifest["dtype_setting"] == "auto" and not is_edited(export, manifest)
+        by_default = manifest["dtype_setting"] == "auto" and "onto" not in manifest
+        return same and by_default and not is_edited(export, manifest)
     types = {base_type(source), *(tensor["dtype"] for tensor in source.start["tensors"].values())}
     same = manifest["steps"] == source.steps and manifest["inputs"] == source.start["inputs"]
     return same and types == {"float32"} and not is_edited(export, manifest)
@@ -97,6 +125,7 @@ def _write(weights: RunWeights, output: Path, format: Format, dtype: Dtype, base
         facts: dict[str, Any] = {"format": format}
         if format == "adapter":
             write_adapter(weights, folder, "float32" if dtype == "auto" else dtype, _base_name(weights, base))
+            facts |= _adapter_facts(weights)
         elif format == "megatron":
             write_megatron(weights, folder, faithful_type(weights) if dtype == "auto" else dtype)
         else:
@@ -108,6 +137,8 @@ def _write(weights: RunWeights, output: Path, format: Format, dtype: Dtype, base
             "base_revision": run.start.get("base_revision"),
             "dtype_setting": dtype,
             "loss_change": run.loss_change(checkpoint.step),
+            "heldout": run.heldout_figures(checkpoint.step),
+            **({"onto": run.start["onto"]} if "onto" in run.start else {}),
             "reading": Reading.read(run.path / START, run.start).write(folder),
         }
         known = facts.get("files", {})
@@ -116,6 +147,17 @@ def _write(weights: RunWeights, output: Path, format: Format, dtype: Dtype, base
         write_manifest(folder, _kind(format), facts)
     if warning := loss_warning(facts["loss_change"]):
         log.warning("%s: %s", run.path, warning)
+
+
+def _adapter_facts(weights: RunWeights) -> dict[str, Any]:
+    """What `eval` tells of it. A run of format version 1 knew its base by a part of the bytes."""
+    start = weights.run.start
+    return {
+        **{key: start.get(key) for key in ("base_model", "data", "settings", "versions")},
+        **{key: start["settings"][key] for key in ("arm", "seed")},
+        "tokens": weights.checkpoint.tokens,
+        "base_fingerprint": start["inputs"]["model"] if start["format_version"] > 1 else None,
+    }
 
 
 def _base_name(weights: RunWeights, given: str | Path | None) -> str:
@@ -153,7 +195,7 @@ def _open_base(run: Run, given: str | Path | None) -> Pretrained:
     return model
 
 
-def _refuse_to_lose_a_model(output: Path, weights: RunWeights) -> None:
+def _refuse_to_lose_a_model(output: Path, weights: RunWeights, onto: dict[str, Any] | None) -> None:
     """Once a run's checkpoints are removed, or its export is edited, that export is the only copy."""
     own = own_files(output)
     if (output / ADAPTER_CONFIG).exists() and ADAPTER_CONFIG not in own:
@@ -168,6 +210,11 @@ def _refuse_to_lose_a_model(output: Path, weights: RunWeights) -> None:
         manifest = {}
     if "dataset" in manifest:
         raise InputError(f"{output}: holds the export of a dataset; give another folder")
+    if files and "onto" in manifest and manifest["onto"]["fingerprint"] != (onto or {}).get("fingerprint"):
+        raise InputError(
+            f"{output}: holds an export onto a model that this command does not name; "
+            "give another folder, or remove that one"
+        )
     if files and not _gives_again(weights, files, manifest):
         raise InputError(
             f"{output}: holds a model that {weights.run.path} cannot give again, since it is of another run "

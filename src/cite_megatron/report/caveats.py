@@ -135,7 +135,7 @@ def _facts(entry: Entry, scores: Scores, datasets: Manifests) -> dict[str, Any] 
             own_rows = run.start["rows"] * (1 - sum(source["weight"] for source in settings["blend"]))
             facts["epochs"] = round(own_rows / manifest["arms"][settings["arm"]]["rows"], 2)
             facts["pairs"] = manifest.get("training", {}).get("pairs")
-    return {**facts, "seed": entry.seed, "loss_change": run.loss_change()}
+    return {**facts, "seed": entry.seed, "loss_change": run.loss_change(), "heldout": run.heldout_figures()}
 
 
 def _versions(records: Iterable[Mapping[str, Any] | None]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cite_megatron.dataset.arms import AWARE, UNAWARE
 from cite_megatron.errors import DamagedError, InputError, NewerFormatError
-from cite_megatron.evaluate.config import FINETUNE_ARM, PAIR_PROBES, PAPER_TASKS, TASKS
+from cite_megatron.evaluate.config import FINETUNE_ARM, LOSSES, PAIR_PROBES, PAPER_TASKS, TASKS
 from cite_megatron.evaluate.scores import (
     MEAN,
     MEAN_OVER_QUESTIONS,
@@ -27,7 +27,8 @@ UNFINISHED = "unfinished.json"  # lists a study's scores until its manifest does
 
 
 MEANS = (MEAN, MEAN_OVER_QUESTIONS)
-BENCHMARKS, _ACROSS_DOCUMENTS, _OTHER_TASKS = _TITLES = ("Benchmarks", "Across documents", "Other tasks")
+_TITLES = ("Benchmarks", "Across documents", "Other tasks", "Loss on other text")
+BENCHMARKS, _ACROSS_DOCUMENTS, _OTHER_TASKS, OTHER_TEXT = _TITLES
 
 
 @dataclass(frozen=True)
@@ -176,6 +177,8 @@ def _split(argument: str) -> tuple[str, Path]:
 def _title(measure: str) -> str:
     if measure in (*PAPER_TASKS, *MEANS):
         return BENCHMARKS
+    if measure.startswith(LOSSES):
+        return OTHER_TEXT
     return _ACROSS_DOCUMENTS if measure in (*TASKS, *RESERVED_NAMES) else _OTHER_TASKS
 
 

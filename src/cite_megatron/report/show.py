@@ -45,7 +45,8 @@ def _run(folder: Path) -> _Described:
 def _model(folder: Path) -> _Described:
     manifest = read_manifest(folder, "model")
     facts = {**{key: manifest[key] for key in ("base_model", "arm", "seed")}, **training_facts(manifest)}
-    return facts, _lines(facts)
+    facts["onto"] = manifest.get("onto")
+    return facts, _lines(facts | {"heldout": None})
 
 
 def _scores(folder: Path) -> _Described:
@@ -64,7 +65,8 @@ def _study(folder: Path) -> _Described:
     for entry, result in zip(study.entries, stored["results"], strict=True):
         found = summarize(Scores.open(entry.scores).outcomes)
         values = {name: task["accuracy"] for name, task in found["tasks"].items()}
-        result["values"] = values = values | {name: probe["value"] for name, probe in found["probes"].items()}
+        values |= {name: each["value"] for name, each in (found["probes"] | found["losses"]).items()}
+        result["values"] = values
         names = list(values)
         arm = f"{entry.arm}, fine-tuned" if entry.finetuned else entry.arm
         seed = "" if entry.seed is None else str(entry.seed)

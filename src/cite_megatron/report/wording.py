@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from cite_megatron.dataset.arms import AWARE, UNAWARE
-from cite_megatron.evaluate.config import MMLU_SUBJECTS, PAPER_TASKS, PLANTED_INFERRED, PLANTED_STATED
+from cite_megatron.evaluate.config import (
+    BITS_PER_BYTE,
+    MMLU_SUBJECTS,
+    PAPER_TASKS,
+    PLANTED_INFERRED,
+    PLANTED_STATED,
+    TEXT_LOSS,
+)
 from cite_megatron.evaluate.scores import MEAN, MEAN_OVER_QUESTIONS
 from cite_megatron.report.comparison import BASE, MEANS, Comparison, Contrast
 from cite_megatron.report.document import TextTable, to_markdown
@@ -68,6 +75,10 @@ _LABELS = {
 
 def label_of(measure: str) -> Label:
     """A task that is not built in goes by its own name."""
+    if measure.startswith(TEXT_LOSS):
+        return Label(f"Loss on {measure.removeprefix(TEXT_LOSS)}", "nats", 1, 4)
+    if measure.startswith(BITS_PER_BYTE):
+        return Label(f"Bits a byte on {measure.removeprefix(BITS_PER_BYTE)}", "bits", 1, 4)
     return _LABELS.get(measure) or Label(measure)
 
 
@@ -91,11 +102,12 @@ def published_for(group: Comparison) -> dict[str, float]:
 def results_table(results: Mapping[str, Any]) -> str:
     """One model's results.json, for the terminal."""
     rows = {}
-    for name, found in (results["tasks"] | results["probes"]).items():
+    for name, found in (results["tasks"] | results["probes"] | results["losses"]).items():
         label, (low, high) = label_of(name), found["interval"]
         value = label.figure(found["accuracy"] if name in results["tasks"] else found["value"])
         interval = "unknown" if low is None else label.interval(low, high)
-        rows[name] = [label.title, f"{found['count']:,}", value, interval]
+        size = "".join(f" ({found[unit]:,} {unit})" for unit in ("tokens", "bytes") if unit in found)
+        rows[name] = [label.title, f"{found['count']:,}{size}", value, interval]
         if "word_overlap" in found:
             rows[name].append(label.figure(found["word_overlap"]))
     if len(results["tasks"].keys() & PAPER_TASKS) > 1:

@@ -6,16 +6,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cite_megatron.evaluate.config import PAPER_TASKS, PLANTED_INFERRED
-from cite_megatron.evaluate.scores import MEAN
+from cite_megatron.evaluate.config import PAPER_TASKS, PLANTED_INFERRED, TEXT_LOSS
+from cite_megatron.evaluate.scores import MEAN, sizes_of
 from cite_megatron.evaluate.statistics import LEVEL, Estimate
 from cite_megatron.folders.digests import fingerprint
 from cite_megatron.folders.results import read_manifest, staged, write_manifest
 from cite_megatron.progress import counted
 from cite_megatron.report import plots
-from cite_megatron.report.caveats import Manifests, exposure_blocks, setup_blocks, training_of, warnings_about
+from cite_megatron.report.caveats import (
+    Manifests,
+    Training,
+    exposure_blocks,
+    setup_blocks,
+    training_of,
+    warnings_about,
+)
 from cite_megatron.report.comparison import (
     MEANS,
+    OTHER_TEXT,
     Comparison,
     Contrast,
     Entry,
@@ -45,7 +53,7 @@ from cite_megatron.report.wording import (
     p_value,
     published_for,
 )
-from cite_megatron.run.record import Run
+from cite_megatron.run.record import BLEND_LOSS, Run
 
 # The first of these that a set has is the one that its findings speak of.
 _HEADLINES = (MEAN, *PAPER_TASKS, PLANTED_INFERRED, "link_auc_matched", "heldout_pairs", "two_hop", "medhop")
@@ -96,6 +104,7 @@ def _blocks(groups: list[Comparison], datasets: Manifests, missing: Sequence[str
         yield from exposure_blocks(group)
         for measures in group.sets:
             yield from _measure_blocks(group, measures)
+        yield from _blends(training)
         yield from setup_blocks(group, training)
         yield from _curves(group)
     for path, manifest in datasets.items():
@@ -103,6 +112,23 @@ def _blocks(groups: list[Comparison], datasets: Manifests, missing: Sequence[str
             yield from _similarity(path, manifest["similarity"], named=len(datasets) > 1)
     if has_benchmarks(groups):
         yield from _published()
+
+
+def _blends(training: Training) -> Iterator[Block]:
+    rows = []
+    for arm, seeds in training.items():
+        for facts in seeds:
+            for name, found in (facts.get("heldout") or {}).items():
+                if name.startswith(BLEND_LOSS) and None not in (ends := (found["start"], found["end"])):
+                    label, size = label_of(TEXT_LOSS), f"{found['size']:,}" if found["size"] else "unknown"
+                    figures = *map(label.figure, ends), label.figure(ends[1] - ends[0], signed=True)
+                    rows.append([arm, name.removeprefix(BLEND_LOSS), str(facts["seed"]), size, *figures])
+    if rows:
+        yield Text("subheading", "Loss on blended text")
+        yield Text("note", "In nats a token, on the part of each source that training held out.")
+        yield TextTable(
+            ["Arm", "Source", "Seed", "Tokens", "Before", "After", "Change"], rows, name_columns=2
+        )
 
 
 def _curves(group: Comparison) -> Iterator[Block]:
@@ -195,6 +221,11 @@ def _scores_note(group: Comparison, measures: MeasureSet) -> str:
     scores = group.members[0][1]
     shots = f" {scores.settings['fewshot']}-shot," if measures.benchmarks else ""
     sentences = [f"Accuracy is in percent,{shots} in {scores.settings['dtype']}, with its 95% interval."]
+    if measures.title == OTHER_TEXT:
+        sentences = [f"Losses are in {scores.settings['dtype']}, with their 95% intervals. Lower is better."]
+        for name in measures.questions:
+            unit, size = next(iter(sizes_of(scores.outcomes[name]).items()))
+            sentences.append(f"{label_of(name).title} is a mean over {size:,} {unit}.")
     if measures.tf_idf:
         sentences.append(
             f"Loss is in nats a token. {TF_IDF} is what word overlap alone scores on these pairs."
@@ -236,7 +267,12 @@ def _scores_table(group: Comparison, measures: MeasureSet, headline: str) -> Tex
     if measures.tf_idf:
         for row, name in zip(rows, [*measures.questions, ""], strict=False):
             row.append(cell(label_of(name), measures.tf_idf[name]) if name in measures.tf_idf else "")
-    header = ["Measure", "Questions", *arms, *([TF_IDF] if measures.tf_idf else [])]
+    header = [
+        "Measure",
+        "Texts" if measures.title == OTHER_TEXT else "Questions",
+        *arms,
+        *([TF_IDF] if measures.tf_idf else []),
+    ]
     return TextTable(header, rows, stressed=stressed)
 
 

@@ -29,6 +29,7 @@ MODEL_FILES = "model"  # inside START
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 BASELINE = "baseline.json"
+BLEND_LOSS = "blend_loss/"  # in the metrics, followed by the source's name
 
 # Rises when the same inputs and settings come to learn something else.
 _VERSION = 1
@@ -141,6 +142,16 @@ class Run:
         first = _lines(baseline, whole=True) if baseline.exists() else []
         return first + read_steps(self.path)
 
+    def heldout_figures(self, step: int | None = None) -> dict[str, dict[str, Any]]:
+        """Each one at the start and at `step`, by default the last, and the size of its sample, if known."""
+        lines = {line["step"]: line for line in self.metrics()}
+        first, last = lines.get(0, {}), lines.get(max(lines, default=0) if step is None else step, {})
+        return {
+            name: {"start": first.get(name), "end": last.get(name), "size": last.get(sample_size_of(name))}
+            for name in {**first, **last}
+            if name in ("heldout_loss", "label_accuracy") or name.startswith(BLEND_LOSS)
+        }
+
     def loss_change(self, step: int | None = None) -> dict[str, Any] | None:
         """From the start to `step`, by default the last: of the held-out loss, or else the training loss."""
         lines = [line for line in self.metrics() if step is None or line["step"] <= step]
@@ -211,6 +222,11 @@ class Run:
 
     def _steps_of(self, rows: int) -> int:
         return math.ceil(rows / self.start["settings"]["batch_rows"])
+
+
+def sample_size_of(figure: str) -> str:
+    """The metric that counts the tokens or the pairs which a held-out figure is a mean of."""
+    return "label_trials" if figure == "label_accuracy" else figure.replace("_loss", "_tokens", 1)
 
 
 def loss_warning(change: dict[str, Any] | None) -> str | None:

@@ -20,6 +20,7 @@ from cite_megatron.evaluate.finetune import FinetuneConfig, finetune_model, trai
 from cite_megatron.evaluate.origin import loadable_model, model_digest
 from cite_megatron.evaluate.questions import scores_provenance
 from cite_megatron.evaluate.scores import Scores
+from cite_megatron.export.card import add_scores, is_own_card
 from cite_megatron.export.stage import export_model, is_current
 from cite_megatron.folders.digests import Provenance, fingerprint
 from cite_megatron.folders.files import atomic_file
@@ -116,6 +117,8 @@ class Steps:
 
             call = partial(evaluate_model, model.source, folder, settings)
             run_stage(Stage(["eval", model.source], settings, folder, call, trains=False), self._config)
+        if model.run and not is_earlier(export := Path(model.source)) and is_own_card(export):
+            add_scores(export, Scores.open(folder).figures())
         return folder
 
     @cached_property
@@ -124,7 +127,7 @@ class Steps:
         probes, base = self._recipes.probes, self.base.source
         trained_on = dict.fromkeys(str(recipe.dataset.path) for recipe in self._recipes.by_arm.values())
         settings = replace(self._config.scoring, probes=str(probes.path), unread_by=(base, *trained_on))
-        if settings.chat_template:
+        if settings.chat_template or settings.text:
             settings = replace(settings, chat_template_from=settings.chat_template_from or base)
         return settings, scores_provenance(settings, model=None, probes=probes.fingerprint)
 

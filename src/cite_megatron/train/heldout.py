@@ -10,7 +10,7 @@ from cite_megatron.model.batch import Row
 from cite_megatron.plan.resolve import Plan
 from cite_megatron.plan.rows import GeneralRows, PackedRows
 from cite_megatron.progress import log
-from cite_megatron.train.metrics import BLEND_LOSS
+from cite_megatron.run.record import BLEND_LOSS, sample_size_of
 from cite_megatron.train.trainer import Trainer
 
 # Rows and label trials, where the settings give none.
@@ -39,9 +39,11 @@ class HeldoutChecks:
         for name, rows in self._rows.items():
             if targets := sum(row.targets for row in rows):
                 figures[name] = float(trainer.sample_losses(rows).sum() / targets)
+                figures[sample_size_of(name)] = int(targets)
         if self._trial_rows:
             linked_loss, unlinked_loss = trainer.sample_losses(self._trial_rows).reshape(-1, 2).T
             figures["label_accuracy"] = float(np.mean((linked_loss < unlinked_loss) == self._linked))
+            figures[sample_size_of("label_accuracy")] = len(self._linked)
         return figures
 
 

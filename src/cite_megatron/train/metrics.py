@@ -16,10 +16,8 @@ from cite_megatron.folders.ownership import claim
 from cite_megatron.processes import Processes
 from cite_megatron.progress import log
 from cite_megatron.run.config import TrainConfig
-from cite_megatron.run.record import BASELINE, METRICS, read_steps
+from cite_megatron.run.record import BASELINE, BLEND_LOSS, METRICS, read_steps
 from cite_megatron.settings import to_dict
-
-BLEND_LOSS = "blend_loss/"  # followed by the source's name
 
 _LINE_EVERY_SECONDS = 5
 _SHOWN = {

@@ -5,6 +5,7 @@ keeps it as text. For that, the template's own markers get names that no text ho
 """
 
 import json
+import os
 import re
 import secrets
 from datetime import datetime
@@ -21,6 +22,9 @@ _DATE = datetime(2024, 7, 26)  # the one that Llama 3's template falls back on
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FILES = ("*token*", "chat_template.*", "additional_chat_templates/*")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_OPENING_TOKENS = 16  # a prompt may end by opening a thought, which a stored answer lacks
+
+Sample = tuple[list[int], int]  # tokens, and the place of the first that has a loss
 
 
 def chat_fingerprint(model: Path) -> str:
@@ -35,8 +39,10 @@ def dated_template(tokenizer: Any) -> str:
 
 
 class ChatEncoder:
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, template: Any = None) -> None:
+        """`template` takes the place of the model's own."""
         self._loaded = load_with_transformers(model)
+        self._loaded.chat_template = template or self._loaded.chat_template
         rules = json.loads(self._loaded.backend_tokenizer.to_str())
         rules.update(truncation=None, padding=None, post_processor=None)
         added, nonce = rules["added_tokens"], secrets.token_hex(8)
@@ -50,14 +56,16 @@ class ChatEncoder:
         # The library numbers the renamed tokens anew.
         self._ids = {self._library.token_to_id(each["content"]): each["id"] for each in added}
 
-    def render(self, messages: list[Any], place: str) -> str:
-        """The conversation as `encode` takes it."""
+    def render(self, messages: list[Any], place: str, prompt: bool = False) -> str:
+        """The conversation as `encode` takes it. A `prompt` ends where the next answer begins."""
         if not self._loaded.chat_template:
-            raise InputError(f"{place}: is a conversation, and the model has no chat template; blend text")
+            raise InputError(f"{place}: is a conversation, and the model has no chat template; give text")
         try:
             hidden = [self._swap(_checked(message)) for message in messages]
             template = dated_template(self._loaded)
-            text = self._loaded.apply_chat_template(hidden, chat_template=template, tokenize=False)
+            text = self._loaded.apply_chat_template(
+                hidden, chat_template=template, tokenize=False, add_generation_prompt=prompt
+            )
             text.encode()  # half a surrogate pair
         except Exception as error:  # a template may raise anything
             cause = one_line(error)
@@ -71,6 +79,31 @@ class ChatEncoder:
     def encode(self, rendered: list[str]) -> list[list[int]]:
         encoded = self._library.encode_batch_fast(rendered, add_special_tokens=False)
         return [[self._ids.get(id, id) for id in each.ids] for each in encoded]
+
+    def answers(self, messages: list[Any], place: str) -> list[Sample]:
+        """One sample for each of the assistant's turns, with all that was said before it.
+
+        A template may write earlier turns otherwise than the last, so one sample cannot stand for them all.
+        """
+        self.render(messages, place)
+        samples = []
+        for at in range(1, len(messages)):
+            if messages[at]["role"] == "assistant":
+                texts = [
+                    self.render(messages[:at], place, prompt=True),
+                    self.render(messages[: at + 1], place),
+                ]
+                prompt, whole = self.encode(texts)
+                start = len(os.path.commonprefix([prompt, whole]))
+                if not max(1, len(prompt) - _OPENING_TOKENS) <= start < len(whole):
+                    raise InputError(
+                        f"{place}: the chat template does not write message {at + 1} after its own prompt, "
+                        "so the answer cannot be told from the rest; remove the conversation"
+                    )
+                samples.append((whole, start))
+        if not samples:
+            raise InputError(f"{place}: the assistant answers nothing in it; add an answer, or remove it")
+        return samples
 
     def _swap(self, value: Any) -> Any:
         if isinstance(value, dict):
