@@ -51,7 +51,7 @@ def evaluate(
 
     flags = {
         "tasks": tasks,
-        "text": text and list(map(str, text)),
+        "text": text or None,
         "task_data": task_data,
         "probes": probes,
         "limit": limit,

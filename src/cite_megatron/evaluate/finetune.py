@@ -84,7 +84,7 @@ def training_dataset(model: str | Path, config: FinetuneConfig) -> Path:
     model = loadable_model(model)
     docs = _training_docs(config)
     pmids = [doc["PMID"] for doc in docs.get("pubmedqa", ())]  # these prompts hold the papers' abstracts
-    source = {
+    source: dict[str, Any] = {
         "questions": {task: len(each) for task, each in docs.items()},
         "papers": [id for id in clean_ids(pmids, spoilt=[]).to_pylist() if id],
         "digest": fingerprint(docs),

@@ -135,7 +135,7 @@ def read_texts(file: Path) -> list[tuple[str, str | list[Any]]]:
         if not (messages or text is None or (isinstance(text, str) and is_text(text))):
             raise InputError(f"{place}: is not text in UTF-8; fix it, or save the file as UTF-8")
         if messages or (text and text.strip()):
-            found.append((place, messages or text))
+            found.append((place, messages or str(text)))
     if not found:
         raise InputError(f"{file}: holds no text; give a table with a column `text` or `messages`")
     return found

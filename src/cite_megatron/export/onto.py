@@ -109,10 +109,10 @@ def _refuse_other_tensors(trained: RunWeights, model: Pretrained, theirs: dict[s
     if both and not read_tensor(theirs, HEAD).equal(read_tensor(theirs, EMBEDDING)):
         raise _unlike(model, "its head is not tied to its embedding")
     matrices = [name for name in ours if name in theirs and len(ours[name].shape) > 1]
-    samples = (
+    one, other = (
         torch.cat([sample_of(read_tensor(each, name)) for name in matrices]) for each in (ours, theirs)
     )
-    if torch.cosine_similarity(*samples, dim=0) < _KINDRED:
+    if torch.cosine_similarity(one, other, dim=0) < _KINDRED:
         log.warning(
             "%s: its weights are far from those of the run's base model. If neither was made from the other, "
             "the run's change is only noise to it",
