@@ -10,8 +10,9 @@ from cite_megatron.folders.cache import cached
 from cite_megatron.folders.digests import checksum, digest, fingerprint
 from cite_megatron.folders.results import MANIFEST, kind_of, read_manifest, staged, write_manifest
 from cite_megatron.pretrained.files import ADAPTER_CONFIG, Pretrained
+from cite_megatron.pretrained.network import auto_class, in_transformers
 from cite_megatron.reading import EDITED, Reading
-from cite_megatron.run.base import in_transformers, model_files, open_tokenizer
+from cite_megatron.run.base import model_files, open_tokenizer
 
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -30,7 +31,7 @@ def merged_adapter(model: str) -> str:
     advice = f"{path} needs its base model; name that in {ADAPTER_CONFIG}, or give the run"
     try:
         base = Pretrained.open(name)
-        weights = base.fingerprint(base.tensors())
+        weights = base.fingerprint()
     except InputError as error:
         raise InputError(f"{advice} ({error})") from None
     if manifest.get("base_fingerprint") not in (None, weights):
@@ -58,7 +59,8 @@ def _merge(adapter: Path, base: Pretrained, entry: Path) -> None:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(base.folder / name, folder / name)
         with in_transformers(f"{adapter}: PEFT cannot apply it to {base.name}"):
-            network = transformers.AutoModelForCausalLM.from_pretrained(
+            config = transformers.AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
+            network = auto_class(config).from_pretrained(
                 base.folder, dtype="float32", use_safetensors=True, trust_remote_code=False
             )
             adapted = peft.PeftModel.from_pretrained(network, adapter, torch_device="cpu")

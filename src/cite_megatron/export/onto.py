@@ -14,9 +14,10 @@ from cite_megatron.export.card import public_name
 from cite_megatron.export.weights import RunWeights, StoredType
 from cite_megatron.pretrained.files import Pretrained, StoredTensor, read_tensor
 from cite_megatron.pretrained.mapping import EMBEDDING, HEAD
+from cite_megatron.pretrained.network import in_transformers
 from cite_megatron.progress import log
 from cite_megatron.reading import Reading
-from cite_megatron.run.base import in_transformers, keep_base, open_tokenizer, sample_of
+from cite_megatron.run.base import keep_base, open_tokenizer, sample_of
 from cite_megatron.run.record import START, Run
 
 # Keys of a config in which a model and its instruct sibling may differ, and the weights still mean the same.
@@ -41,7 +42,7 @@ def carried(trained: RunWeights, model: Pretrained, name: str, scale: float) -> 
     with tempfile.TemporaryDirectory(prefix="cite-megatron-") as temporary:
         folder = Path(temporary)
         reading = Reading.of_model(model.pinned).joined(Reading.read(trained.run.path / START, start))
-        onto = {"fingerprint": model.fingerprint(tensors), "scale": scale, "trained_from": public_name(start)}
+        onto = {"fingerprint": model.fingerprint(), "scale": scale, "trained_from": public_name(start)}
         changes = {
             **keep_base(folder, model, tensors, needed=False),
             "base_model": name,
@@ -109,10 +110,8 @@ def _refuse_other_tensors(trained: RunWeights, model: Pretrained, theirs: dict[s
     if both and not read_tensor(theirs, HEAD).equal(read_tensor(theirs, EMBEDDING)):
         raise _unlike(model, "its head is not tied to its embedding")
     matrices = [name for name in ours if name in theirs and len(ours[name].shape) > 1]
-    one, other = (
-        torch.cat([sample_of(read_tensor(each, name)) for name in matrices]) for each in (ours, theirs)
-    )
-    if torch.cosine_similarity(one, other, dim=0) < _KINDRED:
+    one, other = ([sample_of(read_tensor(each, name)) for name in matrices] for each in (ours, theirs))
+    if torch.cosine_similarity(torch.cat(one), torch.cat(other), dim=0) < _KINDRED:
         log.warning(
             "%s: its weights are far from those of the run's base model. If neither was made from the other, "
             "the run's change is only noise to it",
