@@ -11,11 +11,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cite_megatron as cm
+from benchmarks.training.tiny_models import tiny_config
 from cite_megatron.evaluate.questions import read_texts
+from cite_megatron.pretrained.network import auto_class
 from cite_megatron.reading import UNNAMED, Reading
 from cite_megatron.run.record import Run
 from tests.evaluate.made_tasks import write_json_lines
-from tests.train.tiny import write_tiny_model
+from tests.train.tiny import write_tiny_model, write_tiny_tokenizer
 
 TEXTS = ["The protein rose in mice.", "A gene, and <|endoftext|> as text. " * 4, "Risk fell."]
 TEMPLATE = (
@@ -74,7 +76,9 @@ def test_the_losses_are_those_of_transformers(batch_tokens, model, chatting, tmp
 
 def test_each_token_of_a_text_longer_than_the_context_is_scored_once(tmp_path):
     short = write_tiny_model(tmp_path / "short", max_position_embeddings=16)
-    (tmp_path / "long.txt").write_text(text := "The protein rose in mice, and the risk fell. " * 5 + "So it was")
+    (tmp_path / "long.txt").write_text(
+        text := "The protein rose in mice, and the risk fell. " * 5 + "So it was"
+    )
     ids = AutoTokenizer.from_pretrained(short).encode(text)
     whole, rest = divmod(len(ids) - 1, 16)
     assert whole > 1 and rest
@@ -118,3 +122,30 @@ def test_fine_tuning_on_conversations_has_the_loss_of_the_answers_alone(chatting
     run = Run.open(tmp_path / "run")
     assert run.metrics()[-1]["loss"] == in_transformers(chatting, answers(chatting))[0]
     assert Reading.read(run.path / "start", run.start).unknown == (UNNAMED,)
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "qwen3_5", "nemotron_h", "mistral3"])
+def test_a_model_without_tuned_layers_gets_transformers_likelihoods(model_type, outcomes, tmp_path):
+    shape = tiny_config(model_type)
+    (network := auto_class(shape).from_config(shape, dtype=torch.float32).eval()).save_pretrained(tmp_path)
+    encode = AutoTokenizer.from_pretrained(write_tiny_tokenizer(tmp_path)).encode
+    choices, prompts = (
+        ["rose in mice", "fell", "did not change at all"],
+        ["The protein", "A gene and its risk"],
+    )
+    asked = [{"prompt": prompt, "choices": choices, "answer": "fell"} for prompt in prompts]
+    write_json_lines(tmp_path / "tasks/planted_stated.jsonl", asked)
+
+    @torch.no_grad()
+    def alone(prompt, choice):
+        ids = torch.tensor(encode(f"{prompt} {choice}"))
+        each = network(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+        return pytest.approx(float(each[len(encode(prompt)) - 1 :].sum()), abs=1e-3)
+
+    for batch_tokens in (None, 500):
+        config = cm.EvalConfig(
+            tasks=("planted_stated",), task_data=str(tmp_path / "tasks"), batch_tokens=batch_tokens
+        )
+        cm.evaluate_model(tmp_path, tmp_path / "scores", config)
+        found = [row["loglikelihoods"] for row in outcomes(tmp_path / "scores", "planted_stated")]
+        assert found == [[alone(prompt, choice) for choice in choices] for prompt in prompts]

@@ -8,11 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import cite_megatron as cm
+from benchmarks.training.tiny_models import tiny_config
 from cite_megatron.export.stage import is_current
 from cite_megatron.folders.results import read_manifest
 from cite_megatron.reading import Reading
 from tests.train.conftest import edit_config, random_samples, write_dataset
-from tests.train.tiny import write_tiny_model
+from tests.train.tiny import write_tiny_model, write_tiny_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,23 @@ def test_the_change_is_added_to_the_model_whose_files_it_keeps(run, runs, models
     assert "`sibling`, plus 0.05 times" in card and "heldout_loss" not in card and str(tmp_path) not in card
     assert not is_current(output, runs / run)
     assert read_manifest(cm.export_model(runs / run, output, onto=sibling, scale=0))["dtype"] == "bfloat16"
+
+
+def test_a_mixture_of_experts_without_tuned_layers_is_carried_over(configure, tmp_path):
+    for name in ("base", "sibling"):
+        AutoModelForCausalLM.from_config(tiny_config("qwen3_moe")).save_pretrained(tmp_path / name)
+        write_tiny_tokenizer(tmp_path / name)
+    data = write_dataset(tmp_path / "data", tmp_path / "base")
+    cm.train_model(configure(tmp_path / "run", model=tmp_path / "base", data=data, steps=2, log_to=()))
+    trained, base = (
+        weights(cm.export_model(tmp_path / "run", tmp_path / "trained")),
+        weights(tmp_path / "base"),
+    )
+    expected = {
+        name: own + (trained[name] - base[name]) for name, own in weights(tmp_path / "sibling").items()
+    }
+    output = cm.export_model(tmp_path / "run", tmp_path / "out", onto=tmp_path / "sibling")
+    torch.testing.assert_close(weights(output), expected, rtol=0, atol=2e-7)
 
 
 def test_the_record_is_that_of_both_and_no_model_is_lost(runs, configure, sibling, tmp_path):

@@ -4,12 +4,13 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from itertools import compress, groupby
 from typing import Any, NamedTuple
 
 import torch
 
 from cite_megatron.errors import InputError
+from cite_megatron.pretrained.architecture import FAMILIES, MULTIMODAL
 
 
 class Ending(NamedTuple):
@@ -21,12 +22,14 @@ class Ending(NamedTuple):
 
 class Likelihoods:
     def __init__(self, network: Any, context_tokens: int, batch_tokens: int | None) -> None:
-        self._network, self._context_tokens, self._batch_tokens = network, context_tokens, batch_tokens
+        self._network, self._context_tokens, self._batch_tokens = network, context_tokens, batch_tokens or 0
         # LongRoPE changes every position's frequencies once a forward pass is longer than this.
         self._switch = getattr(network.config, "original_max_position_embeddings", None) or 0
+        # Other models may have a recurrent state, which padding or a continued cache can silently upset.
+        self._plain = network.config.model_type not in FAMILIES | MULTIMODAL
         # transformers has renamed this argument and output between the releases that are supported.
-        takes_cache = "cache" in inspect.signature(network.forward).parameters
-        self._cache_name = "cache" if takes_cache else "past_key_values"
+        self._arguments = inspect.signature(network.forward).parameters
+        self._cache_name = "cache" if "cache" in self._arguments else "past_key_values"
 
     def overflows(self, tokens: Sequence[int]) -> bool:
         return len(tokens) > self._context_tokens + 1
@@ -44,7 +47,9 @@ class Likelihoods:
         self.require_fit(max(ending.scored for group in groups for ending in group))
         kept = self._context_tokens + 1
         groups = [[Ending(tokens[-kept:], scored) for tokens, scored in group] for group in groups]
-        fits = [sum(map(len, set(map(_inputs, group)))) <= (self._batch_tokens or 0) for group in groups]
+        fits = [
+            self._plain or sum(map(len, set(map(_inputs, group)))) <= self._batch_tokens for group in groups
+        ]
         batched = iter(self._in_batches([each for group in compress(groups, fits) for each in group]))
         return [
             [next(batched) for _ in group] if fit else self._after_shared_start(group)
@@ -69,10 +74,11 @@ class Likelihoods:
         return [found[number] for number in range(len(endings))]
 
     def _batches(self, longest_first: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
-        for past_switch in (True, False):
-            rows = [row for row in longest_first if (len(row) > self._switch) == past_switch]
+        """The rows of a plain model's batch have one length, and so need no padding."""
+        for _, alike in groupby(longest_first, len if self._plain else lambda row: len(row) > self._switch):
+            rows = list(alike)
             while rows:
-                count = (self._batch_tokens or 0) // len(rows[0])
+                count = max(1, self._batch_tokens // len(rows[0]))
                 yield rows[:count]
                 del rows[:count]
 
@@ -82,13 +88,9 @@ class Likelihoods:
         inputs = torch.tensor([(0,) * (width - len(row)) + row for row in rows], device=device)
         padding = torch.tensor([[width - len(row)] for row in rows], device=device)
         positions = torch.arange(width, device=device) - padding
-        output = self._network(
-            inputs,
-            attention_mask=(positions >= 0).long(),
-            position_ids=positions.clamp(min=0),
-            use_cache=False,
-            logits_to_keep=last,
-        )
+        placed = {"attention_mask": (positions >= 0).long(), "position_ids": positions.clamp(min=0)}
+        kept = {"logits_to_keep": last} if "logits_to_keep" in self._arguments else {}
+        output = self._network(inputs, use_cache=False, **kept, **({} if self._plain else placed))
         return output.logits[:, -last:]
 
     def _after_shared_start(self, group: Sequence[Ending]) -> list[torch.Tensor]:

@@ -27,6 +27,7 @@ from cite_megatron.evaluate.probes import PairText
 from cite_megatron.evaluate.tasks import GENERATING, ROLLING, Question, quiet_lm_eval
 from cite_megatron.hardware import gpu_count, tf32_off
 from cite_megatron.hub import fetch_model
+from cite_megatron.pretrained.network import auto_class
 from cite_megatron.settings import PositiveCount, checked
 from cite_megatron.workers import open_dedicated
 
@@ -86,7 +87,8 @@ class Scorer:
         folder = fetch_model(model, _MODEL_FILES)
         _require_usable_adapter(model, folder)
         try:
-            network, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            shape = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            network, loading = auto_class(shape).from_pretrained(
                 folder,
                 dtype=config.scoring_dtype,
                 use_safetensors=True,
@@ -95,6 +97,7 @@ class Scorer:
             )
             self._lm = HFLM(
                 network.to(device),
+                backend="causal",
                 tokenizer=self._encoder.tokenizer,
                 batch_size=config.batch_size or 1,
                 add_bos_token=config.add_bos_token,
