@@ -146,6 +146,7 @@ def test_no_file_of_the_users_is_lost_among_scores(model, config, task_data, tmp
 
 
 def test_every_gpu_gets_a_worker(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert choose_devices(None) == ["cuda:0", "cuda:1"]
     assert choose_devices(3) == ["cuda:0", "cuda:1", "cuda:0"]

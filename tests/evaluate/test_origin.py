@@ -74,7 +74,7 @@ def test_an_adapter_is_applied_or_refused(model, copy, config, tmp_path, monkeyp
     adapted.save_pretrained(copy)
     adapted.merge_and_unload().save_pretrained(shutil.copytree(model, tmp_path / "merged"))
     beside, merged, plain = (
-        scored(each, tmp_path / "scores", config).outcomes["medmcqa"][0]["loglikelihoods"]
+        scored(each, tmp_path / f"{each.name}-scores", config).outcomes["medmcqa"][0]["loglikelihoods"]
         for each in (copy, tmp_path / "merged", model)
     )
     assert beside == pytest.approx(merged, abs=1e-4) != plain

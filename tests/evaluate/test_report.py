@@ -134,7 +134,7 @@ def test_names_stay_text_in_the_page_and_in_markdown(named):
         assert page.xpath("//img/@src") in ([], ["figures/1-differences.svg", "figures/2-scores.svg"])
         assert page.xpath("//h2")[0].text_content() == NAMES[1]
         header = [cell.text_content() for cell in page.xpath("(//table)[1]//th")]
-        assert header[2:] == [name.replace("\r", " ") for name in NAMES]
+        assert header[2:] == [name.replace("\r", r"\r") for name in NAMES]
 
 
 def test_names_stay_text_in_a_spreadsheet(named):

@@ -363,7 +363,7 @@ def test_a_second_writer_is_refused(copy, study_file, cli):
 def test_a_study_stopped_again_and_again_ends_as_an_unbroken_one(first, copy, study_file, tmp_path):
     unbroken = {
         file.relative_to(first): file.read_bytes()
-        for pattern in ("datasets/*/*.*", "models/*/*", "scores/*/**/*.json*", "report/*.[cmt]*")
+        for pattern in ("datasets/*/[!.]*.*", "models/*/*", "scores/*/**/*.json*", "report/*.[cmt]*")
         for file in first.glob(pattern)
     }
     for step in [*copy.glob("*/aware-*/"), *copy.glob("datasets/*"), copy / "report"]:
