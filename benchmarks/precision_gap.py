@@ -7,6 +7,8 @@ Each of the dataset's first rows is taken alone. A run logs such figures for its
 
 import argparse
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -16,6 +18,12 @@ from cite_megatron.model.execution import Execution
 from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.processes import joined_processes
 from cite_megatron.run.config import TrainSettings
+
+
+def scaled_product(left: Any, right: Any, left_scale: Any, right_scale: Any, **options: Any) -> torch.Tensor:
+    """The same numbers as torch's FP8 GEMM, which on a CPU would take minutes for each row."""
+    product = (left.float() @ right.float() * (left_scale * right_scale)).to(options["out_dtype"])
+    return product if options["out"] is None else options["out"].copy_(product)
 
 
 def main() -> None:
@@ -32,12 +40,13 @@ def main() -> None:
     rows = PackedRows(dataset, "aware", heldout=False, vocabulary=model.architecture.vocabulary)
     settings = TrainSettings(clip_norm=0)
     exact: dict[int, tuple[float, torch.Tensor]] = {}
-    with joined_processes() as processes:
+    tensors = model.tensors()
+    with joined_processes() as processes, patch.object(torch, "_scaled_mm", scaled_product):
         for precision in ("fp32", "bf16", "fp8"):
             execution = Execution(processes.device, precision)
             with start_trainer(model.architecture, execution, settings, dataset.row_tokens, 1) as trainer:
                 for number in range(options.rows):
-                    trainer.load(model.tensors())
+                    trainer.load(tensors)
                     loss = trainer.step([rows[number]]).loss
                     gradient = torch.cat([view.flatten() for _, view in trainer.gradients()])
                     exact_loss, exact_gradient = exact.setdefault(number, (loss, gradient))

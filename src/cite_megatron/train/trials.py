@@ -5,6 +5,7 @@ another candidate would be judged by. So no process tries two.
 """
 
 import math
+import multiprocessing
 import os
 import re
 import sys
@@ -93,6 +94,8 @@ _bench: Any = None
 def _detach(output: str, with_engine: bool) -> None:
     """From the job and its terminal. LOCAL_RANK stays, and names the GPU."""
     os.environ.pop("RANK", None)
+    # This process ends by a kill. With another method, a library's lock would then be reported as leaked.
+    multiprocessing.set_start_method("fork", force=True)
     with open(output, "wb") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
