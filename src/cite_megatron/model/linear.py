@@ -14,6 +14,10 @@ from megatron.core import tensor_parallel
 from cite_megatron.model.fp8 import Cast, Operand, only_plain, only_transposed
 from cite_megatron.model.gemm import Gemms, already_added
 
+# torch 2.13 has renamed both, and deprecates the old names.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 class _Linear:
     """Keeps megatron's weights and their layout, and replaces all that it computes."""
@@ -40,14 +44,14 @@ class _Linear:
     def _all_gather(self, shard: Any) -> tuple[torch.Tensor, Any]:
         """All ranks' tokens, and the work to wait for before they are read."""
         whole = shard.new_empty((len(shard) * self.tp_group.size(), shard.shape[1]))
-        return whole, dist.all_gather_into_tensor(whole, shard.contiguous(), self.tp_group, async_op=True)
+        return whole, all_gather(whole, shard.contiguous(), self.tp_group, async_op=True)
 
     def _sum_over_ranks(self, part: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """Likewise the sum, of which sequence parallelism leaves each rank its own tokens."""
         if not self.sequence_parallel:
             return part, dist.all_reduce(part, group=self.tp_group, async_op=True)
         shard = part.new_empty((len(part) // self.tp_group.size(), part.shape[1]))
-        return shard, dist.reduce_scatter_tensor(shard, part, group=self.tp_group, async_op=True)
+        return shard, _reduce_scatter(shard, part, group=self.tp_group, async_op=True)
 
     def _multiply_gathered(
         self, shard: Any, weight: Operand, cast: Cast | None

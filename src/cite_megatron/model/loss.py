@@ -13,6 +13,7 @@ import torch.distributed as dist
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.fp8 import Cast
 from cite_megatron.model.gemm import Gemms, already_added
+from cite_megatron.model.linear import all_gather
 
 
 class HeadLoss:
@@ -66,7 +67,7 @@ class HeadLoss:
         if self._group.size() == 1:
             return scores[0], scores[1]
         gathered = scores.new_empty((2 * self._group.size(), scores.shape[1]))
-        dist.all_gather_into_tensor(gathered, scores, group=self._group)
+        all_gather(gathered, scores, group=self._group)
         return gathered[0::2].logsumexp(0), gathered[1::2].sum(0)
 
 

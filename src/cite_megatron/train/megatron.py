@@ -35,7 +35,9 @@ _LEAST_PARAMETERS, _PARAMETERS_FOR_A_REPLICA = 40_000_000, 1_000_000
 @contextmanager
 def megatron_started(execution: Execution) -> Iterator[ProcessGroupCollection]:
     """The process groups of one layout. megatron's own code still reads a global copy of them in places."""
-    with ExitStack() as alive:
+    with warnings.catch_warnings(), ExitStack() as alive:
+        # megatron itself calls two collectives by names that torch deprecates, which no user can change.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
         if execution.device.type == "cpu":
             alive.enter_context(megatron_on_cpu())
         parallel_state.initialize_model_parallel(
