@@ -239,3 +239,19 @@ def test_fp8_tells_its_gap_and_measures_held_out_losses_in_bf16(execution, ranks
     for block, values in (pair for _, weights in results for pair in weights):
         model.state_dict()[block.tensor][block.region] = torch.from_numpy(values).bfloat16()
     assert abs(measured - summed_loss()) < abs(as_trained - summed_loss()) / 3
+
+
+@pytest.mark.parametrize("name", ["llama-3.2-3b", "gemma-3-4b"])
+def test_right_fp8_passes_with_room_to_spare_in_a_trial_of_two_layers(name):
+    """If the second compounded the first one's rounding, a run that needs recomputation would be refused."""
+    narrow = {
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+    }
+    shape = architecture_of(name, **narrow, head_dim=64, vocab_size=512)
+    with joined_processes(), megatron_started(PLAIN) as groups, patch.object(bench.Bench, "_time"):
+        trial = bench.Bench(shape, replace(PLAIN, precision="fp8", recompute_layers=1), groups, 128)
+        failure, error, *_ = trial.attempt()
+    assert failure is None and error < 0.25

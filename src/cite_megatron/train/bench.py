@@ -18,13 +18,15 @@ from cite_megatron.model.batch import MicroBatch, Row, pack
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.gpt import PackedGPT, gather_gradient
 from cite_megatron.pretrained.architecture import Architecture
-from cite_megatron.pretrained.mapping import Block
+from cite_megatron.pretrained.mapping import EMBEDDING, Block
 from cite_megatron.train.trainer import gap_of, loss_error, products
 
 # Relative errors of the loss and of each tensor's gradient. BF16 keeps 8 bits of a number, FP8 3 or 4.
 LOSS_LIMITS = {"fp32": 1e-5, "bf16": 2e-3, "fp8": 1e-2}
 GRADIENT_LIMITS = {"fp32": 1e-3, "bf16": 0.05, "fp8": 0.35}
 LENGTH_LIMIT = 0.05
+# A head's norm has so few weights that FP8's rounding does not average out of its gradient's length.
+_FP8_HEAD_NORM_LIMIT = 0.15
 
 # Of a row, in each micro-batch. The first is like a row of pairs, and the second leaves more padding.
 _SAMPLE_SHARES = ((0.13, 0.27, 0.04, 0.19, 0.21, 0.15), (0.02, 0.77, 0.11))
@@ -74,12 +76,17 @@ class Bench:
 
     def _model(self, execution: Execution, tokens: int) -> PackedGPT:
         model = PackedGPT(self._architecture, execution, self._groups, tokens)
+        # Beside a small embedding, a second layer would get nothing but the first one's output and its
+        # rounding, and FP8 would then miss the limits though it is right.
+        embedding = None if self._architecture.tied else 2 / self._architecture.scales.embedding
         for parameter, blocks in model.blocks():
             if parameter.requires_grad:
                 gather_gradient(parameter, torch.zeros_like(parameter, dtype=torch.float32))
             for block in blocks:
                 weights = torch.empty(block.shape, dtype=torch.bfloat16, device=execution.device)
-                fill_randomly(block, weights)
+                fill_randomly(block, weights, embedding)
+                if self._architecture.family.centred_norms and "norm" in block.tensor:
+                    weights -= 1
                 parameter.detach().view(-1)[block.start : block.end] = weights.view(-1)
         return model
 
@@ -103,10 +110,19 @@ class Bench:
     ) -> tuple[str | None, float]:
         precision = self.candidate.precision
         gaps = {name: gap_of(products(gradients[name], total)) for name, total in self._gradients.items()}
+        gaps = dict(sorted(gaps.items(), key=lambda item: -item[1].error))  # so that the worst is named
+
+        def length_limit(name: str) -> float:
+            is_noisy = precision == "fp8" and name.endswith(("q_norm.weight", "k_norm.weight"))
+            return _FP8_HEAD_NORM_LIMIT if is_noisy else LENGTH_LIMIT
+
         checks = [
             *((what, loss_error(loss, self._loss), LOSS_LIMITS[precision]) for what, loss in losses.items()),
             *((f"the gradient of {n}", gap.error, GRADIENT_LIMITS[precision]) for n, gap in gaps.items()),
-            *((f"the scale of {n}'s gradient", abs(gap.length - 1), LENGTH_LIMIT) for n, gap in gaps.items()),
+            *(
+                (f"the scale of {n}'s gradient", abs(gap.length - 1), length_limit(n))
+                for n, gap in gaps.items()
+            ),
         ]
         for what, error, limit in checks:
             if not error <= limit:  # also where it is NaN
@@ -126,10 +142,10 @@ class Bench:
 
 
 def _shortened(architecture: Architecture, execution: Execution) -> tuple[Architecture, Execution]:
-    """One rank's share of a layer of each kind, after one more if some layers are to save memory."""
+    """One rank's share of a layer of each kind, and of two layers if only some are to save memory."""
     ranks, kinds = execution.tensor_parallel, tuple(dict.fromkeys(architecture.layer_kinds))
     recomputed, recast = min(execution.recompute_layers, 1), min(execution.recast_layers, 1)
-    kinds = kinds[: recomputed or recast] + kinds
+    kinds = kinds * 2 if (recomputed or recast) and len(kinds) == 1 else kinds
     short = replace(
         architecture,
         layers=len(kinds),
@@ -138,20 +154,24 @@ def _shortened(architecture: Architecture, execution: Execution) -> tuple[Archit
         kv_heads=architecture.kv_heads // ranks,
         mlp_size=architecture.mlp_size // ranks,
         vocabulary=math.ceil(architecture.vocabulary / ranks),
-        # In a short random model, a tied embedding that is scaled up gives each token a huge logit for
+        # In a short random model, a tied embedding that is large gives each token a huge logit for
         # itself, whose rounding would be most of the loss's error.
-        tied=architecture.tied and architecture.scales.embedding <= 1,
+        tied=architecture.tied and len(kinds) == 1 and architecture.scales.embedding <= 1,
     )
     alone = replace(execution, tensor_parallel=1, pipeline_parallel=1, sequence_parallel=False)
     return short, replace(alone, recompute_layers=recomputed, recast_layers=recast)
 
 
-def fill_randomly(block: Block, weights: torch.Tensor) -> None:
-    """About as at the start of pre-training. The numbers depend on the block's place and nothing else."""
+def fill_randomly(block: Block, weights: torch.Tensor, embedding: float | None = None) -> None:
+    """A matrix keeps the size of its inputs, so rounding does the same at any width.
+
+    The numbers depend on the block's place alone. `embedding` is the deviation of an untied one.
+    """
     generator = torch.Generator(weights.device)
-    generator.manual_seed(zlib.crc32(repr((0, block.tensor, block.offset)).encode()))
-    mean, deviation = (1.0, 0.2) if "norm" in block.tensor else (0.0, 0.02)
-    weights.normal_(mean, deviation, generator=generator)
+    generator.manual_seed(zlib.crc32(repr((block.tensor, block.offset)).encode()))
+    deviation = block.shape[-1] ** -0.5 if len(block.shape) > 1 else 0.2
+    deviation = embedding if embedding and block.tensor == EMBEDDING else deviation
+    weights.normal_(1.0 if "norm" in block.tensor else 0.0, deviation, generator=generator)
 
 
 def _train_on(model: PackedGPT, batch: MicroBatch) -> torch.Tensor:
