@@ -7,7 +7,7 @@ preparing data never loads torch.
 import importlib
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULE_OF = {
     "CiteMegatronError": "errors",
