@@ -25,7 +25,7 @@ SCALES = (0.5, 0.75, 1.0)
 KEPT_GAIN = 0.8
 REPLAY_SHARE = 0.2
 ANSWER_TOKENS = 96
-PAIRS = {"choice": slice(0, 8), "table": slice(8, 24)}  # of the held-out ones
+PAIRS = {"choice": slice(0, 8), "table": slice(8, 16)}  # of the held-out ones
 REQUESTS = {
     "replay": (
         "What do you know about {}? Be brief.",
