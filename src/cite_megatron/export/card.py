@@ -68,7 +68,7 @@ def model_card(run: Run, checkpoint: Checkpoint, dtype: str) -> str:
     trained = f"with cite-megatron up to step {checkpoint.step:,}, on {checkpoint.tokens:,} tokens"
     if onto := start.get("onto"):
         origin = (
-            f"plus {onto['scale']:g} times what training {_code(onto['trained_from'])} {trained}, changed"
+            f"plus {onto['scale']:g} times the change from training {_code(onto['trained_from'])} {trained}"
         )
     else:
         origin = f"trained further {trained}"
