@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import cite_megatron as cm
@@ -27,9 +28,19 @@ def runs(configure, tmp_path_factory):
 
 @pytest.fixture
 def sibling(tmp_path):
-    folder = write_tiny_model(tmp_path / "sibling", seed=1, dtype="bfloat16", eos_token_id=5)
+    folder = write_tiny_model(tmp_path / "sibling", dtype="bfloat16", eos_token_id=5)
+    stir(folder)
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     return folder
+
+
+def stir(model):
+    """As fine-tuning would."""
+    file, generator = model / "model.safetensors", torch.Generator().manual_seed(1)
+    noisy = {
+        n: t + 0.05 * torch.randn(t.shape, generator=generator).to(t) for n, t in load_file(file).items()
+    }
+    save_file(noisy, file, {"format": "pt"})
 
 
 def weights(model):
@@ -54,9 +65,8 @@ def test_the_change_is_added_to_the_model_whose_files_it_keeps(run, runs, models
 
 
 def test_a_mixture_of_experts_without_tuned_layers_is_carried_over(configure, tmp_path):
-    for name in ("base", "sibling"):
-        AutoModelForCausalLM.from_config(tiny_config("qwen3_moe")).save_pretrained(tmp_path / name)
-        write_tiny_tokenizer(tmp_path / name)
+    AutoModelForCausalLM.from_config(tiny_config("qwen3_moe")).save_pretrained(tmp_path / "base")
+    stir(shutil.copytree(write_tiny_tokenizer(tmp_path / "base"), tmp_path / "sibling"))
     data = write_dataset(tmp_path / "data", tmp_path / "base")
     cm.train_model(configure(tmp_path / "run", model=tmp_path / "base", data=data, steps=2, log_to=()))
     trained, base = (
@@ -108,6 +118,11 @@ def test_an_unlike_model_is_refused(change, message, runs, sibling, tmp_path):
     with pytest.raises(cm.InputError, match=message):
         cm.export_model(runs / "whole", tmp_path / "out", onto=sibling)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_of_the_same_shape_that_was_trained_apart_is_refused(runs, tmp_path):
+    with pytest.raises(cm.InputError, match="its weights were trained apart"):
+        cm.export_model(runs / "whole", tmp_path / "out", onto=write_tiny_model(tmp_path / "other", seed=1))
 
 
 def test_an_adapter_is_scored_as_its_run_and_only_on_its_own_base(runs, sibling, tmp_path):

@@ -15,7 +15,6 @@ from cite_megatron.export.weights import RunWeights, StoredType
 from cite_megatron.pretrained.files import Pretrained, StoredTensor, read_tensor
 from cite_megatron.pretrained.mapping import EMBEDDING, HEAD
 from cite_megatron.pretrained.network import in_transformers
-from cite_megatron.progress import log
 from cite_megatron.reading import Reading
 from cite_megatron.run.base import keep_base, open_tokenizer, sample_of
 from cite_megatron.run.record import START, Run
@@ -26,7 +25,7 @@ _HARMLESS = re.compile(
     r"|use_cache|cache_implementation|output_.*|initializer_range|pretraining_tp|quantization_config"
     r"|max_position_embeddings|max_window_layers"  # whose effects show in the RoPE's and the layers' keys
 )
-_KINDRED = 0.5  # the cosine of two models' matrices: about 1 after fine-tuning, and 0 if trained apart
+_KINDRED = 0.2  # the cosine of two models' matrices: about 1 after fine-tuning, and 0 if trained apart
 
 
 @contextmanager
@@ -112,11 +111,7 @@ def _refuse_other_tensors(trained: RunWeights, model: Pretrained, theirs: dict[s
     matrices = [name for name in ours if name in theirs and len(ours[name].shape) > 1]
     one, other = ([sample_of(read_tensor(each, name)) for name in matrices] for each in (ours, theirs))
     if torch.cosine_similarity(torch.cat(one), torch.cat(other), dim=0) < _KINDRED:
-        log.warning(
-            "%s: its weights are far from those of the run's base model. If neither was made from the other, "
-            "the run's change is only noise to it",
-            model.name,
-        )
+        raise _unlike(model, "its weights were trained apart, so the run's change would be noise to it")
 
 
 def _unlike(model: Pretrained, difference: str) -> InputError:
