@@ -151,12 +151,16 @@ def test_the_commands_of_these_pages_run(folder, monkeypatch):
     write_definitions(folder / "data/tasks", folder / "tasks", "my_")
     Path("tasks/my_medmcqa.yaml").rename("tasks/mine.yaml")
     Path("pairs.csv").write_text("first,second\n900000009,900000002\n")
+    Path("general.jsonl").write_text('{"text": "Rivers run to the sea."}')
+    Path("chats.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]}'
+    )
     for seed in (0, 1):
         shutil.copytree("runs/scores", f"scores/seed{seed}")
     shutil.copytree(REPOSITORY / "tests/compatibility/stored/0.1/study", "runs/study")
     for page, (name, *words) in commands():
         if page in RUN and name != "download":
-            words = [word.replace("paper,arc_easy,", "") for word in words]  # its data is on the hub
+            words = [word.replace("paper,arc_easy,gsm8k,wikitext,", "") for word in words]  # on the hub
             if "aware=scores/seed0" in words:
                 shutil.copytree("runs/scores", "scores/base", dirs_exist_ok=True)
             app([name, *words, *SMALL.get(name, ())], standalone_mode=False)

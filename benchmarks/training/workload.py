@@ -91,4 +91,5 @@ def randomize(trainer: Any) -> None:
 
     for block, view in trainer.weights():
         fill_randomly(block, view)
+        view *= 0.02 * view.shape[-1] ** 0.5 if view.ndim > 1 else 1  # the peers' deviation
     trainer.optimizer.publish()

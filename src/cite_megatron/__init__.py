@@ -35,7 +35,7 @@ _MODULE_OF = {
     "EvalConfig": "evaluate.config",
     "evaluate_model": "evaluate.harness",
     "score_pairs": "evaluate.links",
-    "Entry": "report.entries",
+    "Entry": "report.comparison",
     "write_report": "report.write",
     "StudyConfig": "study.config",
     "run_study": "study.run",

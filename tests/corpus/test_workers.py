@@ -56,7 +56,7 @@ def test_file_order_wins_when_the_first_file_finishes_last(job, tmp_path, monkey
         return read_file(path, edges_only)
 
     monkeypatch.setattr(ingest_module, "read_file", first_file_last)
-    monkeypatch.setattr(executor, "_processes", ThreadPoolExecutor)
+    monkeypatch.setattr(executor, "open_processes", ThreadPoolExecutor)
     ingest(job[0], tmp_path, workers=2)
     assert contents(tmp_path) == job[1]
 

@@ -27,7 +27,7 @@ def test_the_check_passes_on_every_precision(script, tmp_path):
 
 def test_the_check_fails_if_samples_see_each_other(script, monkeypatch, capsys):
     def leaky(self, query, key, value, *_, **__):
-        return self._attend(query, key, value)
+        return attention._attend((query, key, value), None, None)
 
     monkeypatch.setattr(attention.TorchAttention, "forward", leaky)
     monkeypatch.setattr(script("training.checks"), "TRACKED_STEPS", 1)

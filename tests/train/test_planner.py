@@ -12,7 +12,7 @@ from cite_megatron.errors import UnsupportedError
 from cite_megatron.plan.dry_run import ESTIMATED_MFU, plan_run
 from cite_megatron.plan.job import Job
 from cite_megatron.plan.memory import estimate_memory
-from cite_megatron.run.config import TrainSettings
+from cite_megatron.run.config import TrainConfig, TrainSettings
 from cite_megatron.settings import load_config
 from tests.train import work
 from tests.train.conftest import edit_config
@@ -89,12 +89,9 @@ def test_a_dry_run_suggests_a_layout_that_fits_and_writes_nothing(configure, tmp
     assert "7 of 1 row" in plan and "DOES NOT FIT" in plan and "estimated, not measured" in plan
     assert not (tmp_path / "run").exists()
 
-    gpus, tensor, pipeline = re.search(
-        r"(\d+) GPUs with tensor_parallel=(\d) pipeline_parallel=(\d)", plan
-    ).groups()
-    assert ": fits" in plan_run(
-        replace(config, tensor_parallel=int(tensor), pipeline_parallel=int(pipeline)), int(gpus)
-    )
+    gpus, words = re.search(r"(\d+) GPUs? with (.*) \(about", plan).groups()
+    places = {key: getattr(config, key) for key in ("model", "data", "output")}
+    assert ": fits" in plan_run(load_config(TrainConfig, None, words.split(), places), int(gpus))
 
 
 @pytest.mark.parametrize(

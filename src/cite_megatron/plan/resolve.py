@@ -37,6 +37,7 @@ class Plan:
     blend: list[BlendSource]
     general: list["GeneralRows"]  # the rows of each source of `blend`
     stream: "RowStream"
+    blend_checksums: list[str]  # of each source's tokens; none in a dry run
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -44,14 +45,6 @@ class Plan:
         settings, model = replace(self.config, precision=self.job.execution.precision), self.model
         inputs = {"model": model.fingerprint(), "dataset": self.dataset.fingerprint}
         return run_provenance(settings, **inputs, arm=settings.arm, base=model.folder)
-
-    def read_through(self, processes: Processes) -> list[str]:
-        """Refuses damaged tokens, in files of any size. Returns a checksum of each blended source."""
-        processes.first(lambda: self.dataset.checked(f"{self.config.arm}.bin", thorough=True))
-        return [
-            source.read_through(rows.dtype, self.model.architecture.vocabulary, processes)
-            for source, rows in zip(self.blend, self.general, strict=True)
-        ]
 
     def description(self) -> dict[str, Any]:
         """What an export tells of its data. It names no folder of this machine."""
@@ -91,11 +84,18 @@ def resolve(config: TrainConfig, hardware: Hardware, processes: Processes | int)
     contents = once(lambda: [blend_fingerprint(source) for source in config.blend])
     blend = open_blend(config.blend, contents, tokenizer, model.folder)
     general = [GeneralRows(source.prefix, dataset.row_tokens, vocabulary) for source in blend]
-    # The candidates come first, so that a wrong layout is refused before the weights are fetched.
-    tensors = model.tensors() if job.candidates and not isinstance(processes, int) else {}
+    tensors, checksums = {}, []
+    # A wrong layout and damaged tokens are refused before the weights are fetched.
+    if job.candidates and not isinstance(processes, int):
+        once(lambda: dataset.checked(f"{config.arm}.bin", thorough=True))
+        sources = zip(blend, general, strict=True)
+        checksums = [source.read_through(rows.dtype, vocabulary, processes) for source, rows in sources]
+        tensors = model.tensors()
     if (stored := model.as_stored(tensors)) is not model:
         model, job = stored, replace(job, architecture=stored.architecture)
-    return Plan(config, job, dataset, model, tensors, blend, general, RowStream(arm, general, config))
+    return Plan(
+        config, job, dataset, model, tensors, blend, general, RowStream(arm, general, config), checksums
+    )
 
 
 def _as_begun(config: TrainConfig, run: Run) -> tuple[TrainConfig, str]:

@@ -37,7 +37,7 @@ def train_model(config: TrainConfig) -> None:
 def _train(plan: Plan, processes: Processes, held: ExitStack) -> None:
     config, path, steps = plan.config, Path(plan.config.output), plan.stream.steps
     parameters = sum(map(math.prod, trained_shapes(plan.model.architecture, plan.job.execution).values()))
-    run, heldout, tensors = RunWriter(plan, plan.read_through(processes)), HeldoutChecks(plan), plan.tensors
+    run, heldout, tensors = RunWriter(plan), HeldoutChecks(plan), plan.tensors
     processes.first(lambda: held.enter_context(locked(path, "run", released=released_files)))
     checkpoints = Checkpoints(path, finished=processes.first(run.refuse_another_run))
     checkpoint = checkpoints.newest_whole(processes)

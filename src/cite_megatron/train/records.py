@@ -26,8 +26,8 @@ _LIBRARIES = ("cite-megatron", "torch", "megatron-core")
 class RunWriter:
     """Only rank 0 calls these methods, while it holds the folder's lock. No other rank hashes an input."""
 
-    def __init__(self, plan: Plan, blend_checksums: list[str]) -> None:
-        self._plan, self._config, self._blend_checksums = plan, plan.config, blend_checksums
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._config = plan, plan.config
         self.path = Path(plan.config.output)
         self._before: Run | None = None
         self._outline: dict[str, Any] = {}  # what both manifests hold
@@ -60,7 +60,7 @@ class RunWriter:
                     f"{self.path}: was started by a release that trains otherwise; "
                     "finish it with that release, or give a new output folder"
                 )
-        checksums = before.start.get("blend_checksums", ()), self._blend_checksums
+        checksums = before.start.get("blend_checksums", ()), self._plan.blend_checksums
         for source, then, now in zip(config.blend, *checksums, strict=False):
             if then != now:
                 raise DamagedError(
@@ -121,7 +121,7 @@ class RunWriter:
             "base_on_hub": model.revision is not None,
             "begun_in_format": FORMAT_VERSIONS["run"],
             "data": plan.description(),
-            "blend_checksums": self._blend_checksums,
+            "blend_checksums": self._plan.blend_checksums,
             "versions": {**self._plan.provenance.versions, **library_versions(*_LIBRARIES)},
         }
         if before and checkpoint:

@@ -30,6 +30,7 @@ sequence_parallel: false
 distributed_optimizer: true
 micro_rows: null
 recompute_layers: null
+offload: null
 save_every: 100
 keep_checkpoints: 2
 save_in_background: true

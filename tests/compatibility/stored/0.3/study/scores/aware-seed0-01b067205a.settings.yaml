@@ -1,6 +1,7 @@
 tasks:
 - heldout_pairs
 - pair_probes
+text: []
 task_data: null
 probes: study/datasets/paper-57aa9f528f
 unread_by:
