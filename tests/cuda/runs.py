@@ -1,5 +1,10 @@
-"""Sizes of models, and runs on two GPUs, that the stand-in's tests share."""
+"""Sizes of models, and runs on two GPUs, that the stand-in's tests share.
 
+Under torchrun it takes configuration files, and exits with the faults of the first run that has any.
+It prints how many all-gathers the last step had.
+"""
+
+import argparse
 import os
 import subprocess
 import sys
@@ -7,8 +12,11 @@ from pathlib import Path
 
 import yaml
 
+from cite_megatron.hardware import import_megatron
+from cite_megatron.processes import joined_processes
+from cite_megatron.run.config import TrainConfig
 from cite_megatron.run.record import read_steps
-from cite_megatron.settings import to_dict
+from cite_megatron.settings import load_config, to_dict
 
 TWO_LAYERS = {"num_hidden_layers": 2}
 # A checkpoint takes 12 bytes a parameter, so the runs that save have few ids and a narrow MLP.
@@ -26,7 +34,7 @@ def train_on_two_gpus(model, configure, tmp_path, layouts):
 def watch_two_gpus(*arguments):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     result = subprocess.run(
-        [*torchrun, "--nproc-per-node=2", "-m", "tests.cuda.watch", *arguments],
+        [*torchrun, "--nproc-per-node=2", "-m", "tests.cuda.runs", *arguments],
         env=os.environ
         | {"STANDIN_GPUS": "2", "GLOO_SOCKET_IFNAME": "lo", "CUDA_DEVICE_MAX_CONNECTIONS": "1"},
         cwd=Path(__file__).parents[2],
@@ -36,3 +44,20 @@ def watch_two_gpus(*arguments):
     assert result.returncode == 0, result.stderr
     assert not result.stderr, result.stderr
     return result.stdout
+
+
+if __name__ == "__main__":
+    import_megatron()  # first, as the command does
+    from tests.cuda.watch import WatchedRun
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--steps", type=int)
+    options = parser.parse_args()
+    with joined_processes() as processes:
+        for file in options.files:
+            run = WatchedRun(load_config(TrainConfig, file), options.steps)
+            if run.faults:
+                sys.exit(f"{file}: {'; '.join(run.faults)}")
+        if processes.rank == 0:
+            print(sum(event[:2] == ("collective", "all-gather") for event in run.steps[-1]))

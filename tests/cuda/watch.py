@@ -1,12 +1,6 @@
-"""Runs the real `train` on the stand-in, and names what the run does that would cost time or memory on a GPU.
+"""Runs the real `train` on the stand-in, and names what the run does that would cost time or memory on a GPU."""
 
-Under torchrun it takes configuration files, and exits with the faults of the first run that has any.
-It prints how many all-gathers the last step had.
-"""
-
-import argparse
 import gc
-import sys
 from contextlib import ExitStack, suppress
 from functools import wraps
 from unittest.mock import patch
@@ -16,9 +10,6 @@ from standin.events import recording, take_events
 
 from cite_megatron.model.execution import Execution
 from cite_megatron.plan.memory import estimate_memory
-from cite_megatron.processes import joined_processes
-from cite_megatron.run.config import TrainConfig
-from cite_megatron.settings import load_config
 from cite_megatron.train import loop, saving, selfcheck
 from cite_megatron.train.bench import Bench
 from cite_megatron.train.megatron import megatron_started
@@ -132,16 +123,3 @@ def exposed_gathers(events):
 
 
 ROW_TOKENS = 4096
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("files", nargs="+")
-    parser.add_argument("--steps", type=int)
-    options = parser.parse_args()
-    with joined_processes() as processes:
-        for file in options.files:
-            run = WatchedRun(load_config(TrainConfig, file), options.steps)
-            if run.faults:
-                sys.exit(f"{file}: {'; '.join(run.faults)}")
-        if processes.rank == 0:
-            print(sum(event[:2] == ("collective", "all-gather") for event in run.steps[-1]))
