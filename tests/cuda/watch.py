@@ -1,4 +1,4 @@
-"""Runs the real `train` on the stand-in, and names what the run does that would cost time or memory on a GPU."""
+"""Runs the real `train` on the stand-in, and names what in it would cost time or memory on a GPU."""
 
 import gc
 from contextlib import ExitStack, suppress

@@ -152,6 +152,20 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t op_a, cublas
                                    1);
 }
 
+// Linear attention solves triangular systems.
+cublasStatus_t cublasStrsm(cublasHandle_t, cublasSideMode_t, cublasFillMode_t, cublasOperation_t,
+                           cublasDiagType_t, int, int, const float*, const float*, int, float*, int) {
+  standin::record({"kernel", "trsm"});
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasStrsmBatched(cublasHandle_t, cublasSideMode_t, cublasFillMode_t, cublasOperation_t,
+                                  cublasDiagType_t, int, int, const float*, const float* const[], int,
+                                  float* const[], int, int) {
+  standin::record({"kernel", "trsm"});
+  return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
   return give(handle, standin::new_handle<cublasLtHandle_t>());
 }
