@@ -15,7 +15,7 @@ from tests.train.tiny import write_tiny_tokenizer
 PACKAGE = Path(__file__).parent.parent / "src" / "cite_megatron"
 # A part imports only parts that stand on an earlier line.
 LAYERS = [
-    {"errors", "progress", "_native"},
+    {"errors", "progress", "host", "_native"},
     {"spelling", "hardware"},
     {"settings", "processes"},
     {"folders"},

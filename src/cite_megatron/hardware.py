@@ -3,18 +3,18 @@
 import functools
 import importlib.util
 import math
-import os
 import resource
 import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
+
+from cite_megatron.host import free_memory_bytes, local_processes
 
 ENGINE = "transformer_engine"
 GET_ENGINE = "install it as docs/gpu.md says, which includes a newer cuBLAS, or use NVIDIA's PyTorch image"
@@ -64,7 +64,7 @@ class Hardware:
             engine_fault=hide_broken_engine(),
             has_transformer_engine=importlib.util.find_spec(ENGINE) is not None,
             has_triton=importlib.util.find_spec("triton") is not None,
-            host_bytes=free_memory_bytes() / int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
+            host_bytes=free_memory_bytes() / local_processes(),
             has_flash3=importlib.util.find_spec("flash_attn_interface") is not None,
         )
 
@@ -136,29 +136,3 @@ def tf32_off() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
-
-
-def free_memory_bytes(root: Path = Path("/")) -> float:
-    """The machine's, or less where a container or a Slurm job sets a limit through a control group."""
-    free: float = psutil.virtual_memory().available
-    mounts = root / "sys/fs/cgroup"
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
-                if controllers == "":
-                    free = min(free, _left_in(mounts / group, "memory.max", ("anon", "shmem")))
-                elif controllers == "memory":  # version 1
-                    uses = ("total_rss", "total_shmem")
-                    free = min(free, _left_in(mounts / "memory" / group, "memory.limit_in_bytes", uses))
-    return free
-
-
-def _left_in(group: Path, limit_file: str, uses: tuple[str, ...]) -> float:
-    """Cached files are not counted as used, since the kernel drops them to make room."""
-    try:
-        limit = int((group / limit_file).read_text())
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no such group here, or a limit of "max"
-        return math.inf
-    return limit - sum(int(used.get(use, 0)) for use in uses)

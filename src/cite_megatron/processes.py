@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from cite_megatron.errors import CiteMegatronError, SettingsError
 from cite_megatron.hardware import gpu_count, tf32_off
+from cite_megatron.host import local_processes
 from cite_megatron.progress import log
 
 Value = TypeVar("Value")
@@ -88,7 +89,7 @@ def joined_processes() -> Iterator[Processes]:
 
 
 def warn_of_idle_gpus() -> None:
-    used, present = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), gpu_count()
+    used, present = local_processes(), gpu_count()
     if used < present:
         log.warning(
             "%d of %d GPUs are idle; start with torchrun --nproc-per-node gpu", present - used, present
@@ -99,7 +100,7 @@ def _own_device() -> torch.device:
     if not gpu_count():
         return torch.device("cpu")
     index, present = int(os.environ.get("LOCAL_RANK", "0")), gpu_count()
-    wanted = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    wanted = local_processes()
     if wanted > present:
         raise SettingsError(f"{wanted} processes share {present} GPUs; use --nproc-per-node {present}")
     torch.cuda.set_device(index)

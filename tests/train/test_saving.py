@@ -10,7 +10,7 @@ from pytest import approx
 
 from cite_megatron.errors import CiteMegatronError, UnsupportedError
 from cite_megatron.export.stage import export_model
-from cite_megatron.hardware import free_memory_bytes
+from cite_megatron.host import free_memory_bytes
 from cite_megatron.run.checkpoints import Checkpoints
 from cite_megatron.train import loop, saving
 from cite_megatron.train.loop import train_model

@@ -4,8 +4,6 @@ import bisect
 import functools
 import math
 import resource
-import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from cite_megatron.dataset.pairs.draws import Draws, linked_count, subseed, trai
 from cite_megatron.dataset.pairs.plan import PairPlan, TooFewLinks, plan_pairs
 from cite_megatron.dataset.tokens.encoder import Encoder
 from cite_megatron.errors import InputError
+from cite_megatron.host import free_disk_bytes, free_memory_bytes
 
 _PILOT_PAIRS = 512  # of each label; their mean length is within about 1% of the whole's
 # What a build's peak of memory grows by, as measured.
@@ -58,7 +57,7 @@ class Demand:
         config = self._config
         if config.tokens is not None and self.pairs() > MAX_PAIRS:
             raise InputError(f"tokens is {config.tokens:,}, which is over {MAX_PAIRS:,} pairs; ask for fewer")
-        free, papers = free_memory_bytes(), int(np.count_nonzero(self._usable))
+        free, papers = _allocatable_bytes(), int(np.count_nonzero(self._usable))
         matching = len(self._usable) * (_MATCHER_BYTES + 4 * config.matching.terms_per_paper)
         if config.matches and matching > free:  # it is over before the samples are made
             raise InputError(
@@ -110,28 +109,11 @@ class Demand:
         return mean
 
 
-def free_disk_bytes(folder: Path) -> float:
-    """`folder` need not exist yet. Some network file systems report no size at all."""
-    folder = folder.absolute()
-    usage = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists()))
-    return usage.free if usage.total else 2**63
-
-
-def free_memory_bytes(root: Path = Path("/")) -> float:
-    """The machine's, or less where a container, a Slurm job or `ulimit -v` sets a limit."""
-    free: float = psutil.virtual_memory().available
+def _allocatable_bytes() -> float:
+    """The free memory, or less where `ulimit -v` sets a limit."""
+    free = free_memory_bytes()
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         free = min(free, limit - psutil.Process().memory_info().vms)
-    mounts = root / "sys/fs/cgroup"
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
-                if controllers == "":
-                    free = min(free, _left_in(mounts / group, "memory.max", ("anon", "shmem")))
-                elif controllers == "memory":  # version 1
-                    uses = ("total_rss", "total_shmem")
-                    free = min(free, _left_in(mounts / "memory" / group, "memory.limit_in_bytes", uses))
     return free
 
 
@@ -144,13 +126,3 @@ def _memory_bytes(config: BuildConfig, pairs: int, papers: int) -> float:
 
 def _gib(size: float) -> str:
     return f"{max(size, 0) / 2**30:,.1f} GiB"
-
-
-def _left_in(group: Path, limit_file: str, uses: tuple[str, ...]) -> float:
-    """Cached files are not counted as used, since the kernel drops them to make room."""
-    try:
-        limit = int((group / limit_file).read_text())
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):  # no such group here, or a limit of "max"
-        return math.inf
-    return limit - sum(int(used.get(use, 0)) for use in uses)

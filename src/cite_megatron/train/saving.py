@@ -1,8 +1,6 @@
 """Saves checkpoints while training goes on, as far as the host's memory and the disk allow."""
 
 import math
-import os
-import shutil
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +10,7 @@ from typing import Any
 import torch
 
 from cite_megatron.errors import DivergedError, UnsupportedError
-from cite_megatron.hardware import free_memory_bytes
+from cite_megatron.host import free_disk_bytes, free_memory_bytes, local_processes
 from cite_megatron.processes import Processes
 from cite_megatron.progress import log
 from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, checkpoint_bytes
@@ -85,7 +83,7 @@ class Saver:
         self._thread.shutdown()
 
     def _fits_in_memory(self, rank_bytes: int) -> bool:
-        needed = rank_bytes * int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        needed = rank_bytes * local_processes()
         fits = all(self._processes.gather(needed * _MEMORY_MARGIN < free_memory_bytes()))
         if not fits:
             log.info("host memory has no room for a copy of %s, so training waits for this save", _gb(needed))
@@ -193,12 +191,6 @@ def check_disk(
     kept = min(len(present) + saves, config.keep_checkpoints, room // size(config))
     if kept * size(config) + export_bytes > room:
         log.warning("%s: its disk will have no room for the export (%s)", run, _gb(export_bytes))
-
-
-def free_disk_bytes(folder: Path) -> float:
-    """Some network file systems report no size at all."""
-    usage = shutil.disk_usage(folder)
-    return usage.free if usage.total else 2**63
 
 
 def _with_overhead(tensor_bytes: int) -> int:
