@@ -9,12 +9,10 @@ from cite_megatron.errors import DamagedError, InputError, UnsupportedError
 from cite_megatron.folders.cache import cached
 from cite_megatron.folders.digests import checksum, digest, fingerprint
 from cite_megatron.folders.results import MANIFEST, kind_of, read_manifest, staged, write_manifest
-from cite_megatron.pretrained.files import ADAPTER_CONFIG, Pretrained
+from cite_megatron.pretrained.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Pretrained
 from cite_megatron.pretrained.network import auto_class, in_transformers
 from cite_megatron.reading import EDITED, Reading
 from cite_megatron.run.base import model_files, open_tokenizer
-
-_WEIGHTS = "adapter_model.safetensors"
 
 
 def merged_adapter(model: str) -> str:
@@ -36,7 +34,7 @@ def merged_adapter(model: str) -> str:
         raise InputError(f"{advice} ({error})") from None
     if manifest.get("base_fingerprint") not in (None, weights):
         raise InputError(f"{advice} ({name} is another model)")
-    files = [*base.companion_files(), *(path / own for own in (ADAPTER_CONFIG, _WEIGHTS, MANIFEST))]
+    files = [*base.companion_files(), *(path / own for own in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, MANIFEST))]
     key = fingerprint([weights, {file.name: digest(file) for file in files}])
     return str(cached("exports", key, partial(_merge, path, base)))
 
@@ -52,7 +50,7 @@ def _merge(adapter: Path, base: Pretrained, entry: Path) -> None:
 
     manifest = read_manifest(adapter, "export")
     reading = Reading.read(adapter, manifest)
-    if manifest.get("files", {}).get(_WEIGHTS) not in (None, checksum(adapter / _WEIGHTS)):
+    if manifest.get("files", {}).get(ADAPTER_WEIGHTS) not in (None, checksum(adapter / ADAPTER_WEIGHTS)):
         reading, manifest = reading.joined(Reading(unknown=(EDITED,))), manifest | {"arm": None, "seed": None}
     with staged(entry, "model") as folder:
         for name in model_files(base, open_tokenizer(base.folder)):

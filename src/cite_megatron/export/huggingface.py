@@ -17,7 +17,13 @@ from cite_megatron.folders.digests import checksum, checksum_of, fingerprint
 from cite_megatron.folders.files import naming, write_json
 from cite_megatron.folders.results import own_files
 from cite_megatron.hub import split_revision
-from cite_megatron.pretrained.files import ADAPTER_CONFIG, VOCABULARY_FILES, WEIGHTS, WEIGHTS_INDEX
+from cite_megatron.pretrained.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    VOCABULARY_FILES,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+)
 from cite_megatron.pretrained.network import Network, auto_class, in_transformers
 from cite_megatron.progress import log, progress
 from cite_megatron.run.base import model_files, open_tokenizer, token_ids
@@ -207,4 +213,4 @@ def write_adapter(weights: RunWeights, folder: Path, dtype: StoredType, base: st
     write_json(folder / ADAPTER_CONFIG, config)
     stored_type = torch.float32 if dtype == "base" else getattr(torch, dtype)  # the base has no adapters
     tensors = {f"base_model.model.{names[name]}": values.to(stored_type) for name, values in adapters.items()}
-    write_safetensors(folder / "adapter_model.safetensors", weights.finite(tensors))
+    write_safetensors(folder / ADAPTER_WEIGHTS, weights.finite(tensors))

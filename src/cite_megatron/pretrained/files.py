@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 # All the names under which transformers looks for a vocabulary, and SentencePiece's and tiktoken's kin.
 VOCABULARY_FILES = ("*tokenizer*", "*tekken*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "*.spm")

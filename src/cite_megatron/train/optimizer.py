@@ -43,7 +43,6 @@ class ParameterShard:
 class Optimizer:
     def __init__(self, wrapped_model: Replicated, settings: TrainSettings, steps: int) -> None:
         self._wrapped, self._clip_norm = wrapped_model, settings.clip_norm
-        self._distributed = wrapped_model.sharded
         model_config = wrapped_model.config
         config = OptimizerConfig(
             lr=settings.peak_lr,
@@ -54,7 +53,7 @@ class Optimizer:
             adam_eps=settings.adam_eps,
             bf16=model_config.bf16,
             params_dtype=model_config.params_dtype,
-            use_distributed_optimizer=self._distributed,
+            use_distributed_optimizer=self._wrapped.sharded,
         )
         self._blocks = dict(wrapped_model.module.blocks())
         self._schedule = _schedule(self._prepare(config), config, settings, steps)
@@ -81,7 +80,7 @@ class Optimizer:
         """Copies the master weights into the model, on every rank."""
         for shard in self.shards:
             shard.of(shard.parameter).copy_(shard.master.view(-1))
-        if self._distributed:
+        if self._wrapped.sharded:
             self._wrapped.start_param_sync(force_sync=True)
         self._wrapped.module.forget_fp8_weights()
 
@@ -140,7 +139,7 @@ class Optimizer:
         is_copy = (
             getattr(parameter, "shared", False)  # the last stage's copy of a tied embedding
             or (groups.tp.rank() > 0 and any(block.replicated for block in blocks))
-            or (groups.dp.rank() > 0 and not self._distributed)
+            or (groups.dp.rank() > 0 and not self._wrapped.sharded)
         )
         owned = [part for block in blocks for part in block.within(start, start + master.numel())]
         return ParameterShard(parameter, master, start, owned, original=not is_copy)
