@@ -42,6 +42,7 @@ class Entry:
     scores: Path
     run: Path | None = None
     against: tuple[str, ...] | None = None  # the arms to subtract from it besides the base; None: by name
+    share: float = 1.0  # of its training that the model had had; those below 1 are only on the curve
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,13 @@ class StudyResults:
         def relative(value: Any) -> Any:
             return value.relative_to(study).as_posix() if isinstance(value, Path) else value
 
+        def result(entry: Entry) -> dict[str, Any]:
+            return {
+                key: relative(value) for key, value in vars(entry).items() if (key, value) != ("share", 1)
+            }
+
         return {
-            "results": [{key: relative(value) for key, value in vars(each).items()} for each in self.entries],
+            "results": list(map(result, self.entries)),
             "datasets": list(map(relative, self.datasets)),
             **({"missing": self.missing} if self.missing else {}),
             **({"custom_arms": self.custom_arms} if self.custom_arms else {}),
@@ -141,7 +147,7 @@ def compare(entries: Sequence[Entry]) -> list[Comparison]:
     if not entries:
         raise InputError("there are no scores to report; run eval first")
     grouped: dict[tuple[str, bool], dict[str, list[tuple[Entry, Scores]]]] = {}
-    for entry in sorted(entries, key=lambda entry: entry.finetuned):
+    for entry in sorted((each for each in entries if each.share == 1), key=lambda entry: entry.finetuned):
         members = grouped.setdefault((entry.model, entry.finetuned), {}).setdefault(entry.arm, [])
         scores = Scores.open(Path(entry.scores))
         if any(scores.path.samefile(earlier.path) for _, earlier in members):

@@ -91,6 +91,11 @@ def write_report(
     return files["report.md"]
 
 
+def summary_of(report: Path) -> str:
+    """What the terminal gets of the report in this folder."""
+    return f"{(report / 'report.md').read_text(encoding='utf-8')}\nThe page is {report / 'report.html'}"
+
+
 def _blocks(groups: list[Comparison], datasets: Manifests, missing: Sequence[str]) -> Iterator[Block]:
     yield Text("title", "Citation-aware training: results")
     if missing:
