@@ -34,7 +34,7 @@ _MODULE_OF = {
     "finetune_model": "evaluate.finetune",
     "EvalConfig": "evaluate.config",
     "evaluate_model": "evaluate.harness",
-    "score_pairs": "evaluate.links",
+    "score_pairs": "evaluate.links.pairs",
     "Entry": "report.comparison",
     "write_report": "report.write",
     "StudyConfig": "study.config",

@@ -136,7 +136,7 @@ def score(
     workers: Annotated[int | None, typer.Option(help="Copies of the model. [default: one a GPU]")] = None,
 ) -> None:
     """Add p_linked, the chance that one paper cites the other, to each row of a table of pairs."""
-    from cite_megatron.evaluate.links import score_pairs
+    from cite_megatron.evaluate.links.pairs import score_pairs
 
     score_pairs(
         model,
