@@ -23,6 +23,8 @@ constexpr unsigned kUniformCandidates = 8;
 constexpr unsigned kNearestCandidates = 48;
 constexpr size_t kPostingsPerTerm = 192;
 constexpr unsigned kLastResortDraws = 100'000;
+constexpr auto kTooDense =
+    "the graph is too dense to give every linked pair a non-cited match; ask for fewer pairs";
 
 using Pair = std::array<uint32_t, 2>;
 
@@ -52,8 +54,9 @@ class Search {
     best_.reset();
     best_distance_ = std::numeric_limits<uint32_t>::max();
 
-    unsigned kept = rng.below(2);
-    for (unsigned search = 0; search < shared_.settings.searches; ++search, kept ^= 1) {
+    const bool keep_first = shared_.settings.keep_first;
+    unsigned kept = keep_first ? 0 : rng.below(2);
+    for (unsigned search = 0; search < shared_.settings.searches; ++search, kept ^= !keep_first) {
       probe_.load(shared_.vectors[linked[kept]]);
       draw_candidates(linked[kept], rng);
       weigh_candidates(linked, kept);
@@ -62,7 +65,8 @@ class Search {
       weigh_candidates(linked, kept);
       if (best_distance_ <= close_enough) break;
     }
-    return best_ ? *best_ : any_free_pair(rng);
+    if (best_) return *best_;
+    return keep_first ? any_free_partner(linked[0], rng) : any_free_pair(rng);
   }
 
  private:
@@ -130,12 +134,22 @@ class Search {
     }
   }
 
+  Pair any_free_partner(uint32_t first, Rng& rng) const {
+    const auto allowed = shared_.allowed;
+    const size_t start = rng.below(allowed.size());
+    for (size_t step = 0; step < allowed.size(); ++step) {
+      const Pair pair{first, allowed[(start + step) % allowed.size()]};
+      if (is_free(pair)) return pair;
+    }
+    throw TooDense(kTooDense);
+  }
+
   Pair any_free_pair(Rng& rng) const {
     for (unsigned draw = 0; draw < kLastResortDraws; ++draw) {
       const Pair pair{any_paper(rng), any_paper(rng)};
       if (is_free(pair)) return pair;
     }
-    throw TooDense("the graph is too dense to give every linked pair a non-cited match; ask for fewer pairs");
+    throw TooDense(kTooDense);
   }
 
   const Shared& shared_;

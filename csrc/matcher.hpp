@@ -25,6 +25,7 @@ struct MatchSettings {
   double tolerance = 0.05;  // the search ends at a similarity within this share of the linked pair's
   unsigned searches = 4;    // otherwise the nearest is taken after this many searches
   unsigned threads = 1;
+  bool keep_first = false;  // always replace the second paper, and throw TooDense rather than both
 };
 
 std::vector<uint32_t> match_pairs(const TermVectors& vectors, const Csr& graph,

@@ -35,10 +35,10 @@ PYBIND11_MODULE(matching, module) {
       .def("match",
            [](const TermVectors& vectors, const Array<int64_t>& offsets, const Array<uint32_t>& targets,
               const Array<uint32_t>& linked, const Array<uint32_t>& allowed, const Array<uint32_t>& avoided,
-              uint64_t seed, double tolerance, unsigned searches, unsigned threads) {
+              uint64_t seed, double tolerance, unsigned searches, unsigned threads, bool keep_first) {
              return to_numpy(without_gil([&] {
                return match_pairs(vectors, Csr(view(offsets), view(targets)), view(linked), view(allowed),
-                                  view(avoided), {seed, tolerance, searches, threads});
+                                  view(avoided), {seed, tolerance, searches, threads, keep_first});
              }));
            });
 }

@@ -74,6 +74,9 @@ int main() {
   };
   CHECK(std::abs(mean(matched) / mean(linked) - 1) < 0.05);
 
+  const auto second_replaced = match_pairs(vectors, graph, linked, allowed, {}, {.keep_first = true});
+  for (size_t at = 0; at < linked.size(); at += 2) CHECK(second_replaced[at] == linked[at]);
+
   const std::vector<uint32_t> only_pair{4, 0}, its_papers{0, 4}, outside{0, kPapers};
   CHECK(refused([&] { match_pairs(vectors, graph, only_pair, its_papers, {}, {}); }));
   CHECK(refused([&] { match_pairs(vectors, graph, outside, allowed, {}, {}); }));

@@ -129,3 +129,15 @@ def test_the_summary_agrees_with_scikit_learn(corpus, matcher):
         expected = roc_auc_score(np.arange(len(scores)) < len(linked), scores)
         assert summary["auc"][kind] == pytest.approx(expected, abs=1e-4)
         assert sum(summary["kinds"][kind]["histogram"]) == len(others)
+
+
+def test_the_first_paper_can_always_be_kept_down_to_its_last_free_partner(corpus, matcher):
+    linked, allowed = linked_pairs(corpus), everyone(corpus)
+    assert np.array_equal(matcher.match(linked, allowed, 0, keep_first=True)[:, 0], linked[:, 0])
+
+    first = linked[0, 0]
+    *taken, last = (n for n in np.flatnonzero(links_of(corpus)[[first]].toarray()[0] == 0) if n != first)
+    avoid = np.array([(first, paper) for paper in taken], np.uint32)
+    assert matcher.match(linked[:1], allowed, 0, avoid, keep_first=True).tolist() == [[first, last]]
+    with pytest.raises(CiteMegatronError, match="too dense"):
+        matcher.match(linked[[0, 0]], allowed, 0, avoid, keep_first=True)

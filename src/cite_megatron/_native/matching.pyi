@@ -24,5 +24,6 @@ class TermVectors:
         tolerance: float,
         searches: int,
         threads: int,
+        keep_first: bool,
         /,
     ) -> _Papers: ...

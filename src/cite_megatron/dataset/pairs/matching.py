@@ -38,9 +38,17 @@ class Matcher:
                 advance(shard.papers)
 
     def match(
-        self, linked: NodePairs, allowed: NDArray[np.bool_], seed: int, avoid: NodePairs | None = None
+        self,
+        linked: NodePairs,
+        allowed: NDArray[np.bool_],
+        seed: int,
+        avoid: NodePairs | None = None,
+        keep_first: bool = False,
     ) -> NodePairs:
-        """One non-cited pair of allowed papers for each linked pair: all distinct, and none in `avoid`."""
+        """One non-cited pair of allowed papers for each linked pair: all distinct, and none in `avoid`.
+
+        It keeps either paper of the linked pair, or with `keep_first` always the first.
+        """
         matched = self._vectors.match(
             self._corpus.offsets,
             self._corpus.targets,
@@ -51,6 +59,7 @@ class Matcher:
             self._config.tolerance,
             self._config.searches,
             self._threads,
+            keep_first,
         )
         return matched.reshape(-1, 2)
 
