@@ -19,6 +19,7 @@ from cite_megatron.dataset.pairs.draws import Draws
 from cite_megatron.dataset.pairs.eligible import filter_papers, find_excluded
 from cite_megatron.dataset.pairs.heldout import edges_among
 from cite_megatron.dataset.pairs.plan import PairPlan, with_matches
+from cite_megatron.dataset.rankings import write_rankings
 from cite_megatron.dataset.size import Demand
 from cite_megatron.dataset.sources import Inputs, Sources, open_corpus, write_papers
 from cite_megatron.dataset.store.reader import (
@@ -163,6 +164,7 @@ def _write(opened: _Opened, config: BuildConfig, folder: Path, output: Path, sch
     writer = DatasetWriter(folder, opened.tokenizer, config.row_tokens, config.seed)
     with _writing_arms(writer, texts, composed.arms, spans, threads):
         heldout = _write_heldout(writer, texts, plan, composed.scored, composed.watched)
+        heldout["rankings"] = write_rankings(writer, draws, plan, config)
         trained = {arm: sources.papers_of(texts.source[composed.arms[arm].slots]) for arm in config.arms}
         held = np.concatenate([plan.scored.papers, plan.watched.papers])
         identities = write_identities(writer.path, corpus, trained, held, threads)

@@ -44,6 +44,10 @@ HELDOUT_PAIRS = pa.schema(
         "label": pa.string(),
     }
 )
+HELDOUT_RANKINGS = pa.schema(
+    {"query": pa.string(), **dict.fromkeys(("cited", "others"), pa.list_(pa.int32()))}
+)
+HELDOUT_CANDIDATES = pa.schema({"id": pa.string(), "text": pa.string(), "citations": pa.int64()})
 HELDOUT_TRIALS = pa.schema(
     {
         **dict.fromkeys(("context_ids", "linked_ids", "unlinked_ids"), pa.list_(pa.int32())),
@@ -214,6 +218,14 @@ class Dataset:
     def heldout_pairs(self) -> pa.Table:
         """Pairs of scored papers, of each `kind` (linked, uniform, matched), their texts cut to fit a row."""
         return self._heldout_table("pairs", HELDOUT_PAIRS)
+
+    def heldout_rankings(self) -> pa.Table:
+        """For some scored papers, rows of `heldout_candidates` that they cite, and others."""
+        return self._heldout_table("rankings", HELDOUT_RANKINGS)
+
+    def heldout_candidates(self) -> pa.Table:
+        """Papers that training may hold, each with its `citations` from other such papers."""
+        return self._heldout_table("candidates", HELDOUT_CANDIDATES)
 
     def watched_ids(self) -> pa.ChunkedArray:
         """The papers of the held-out rows and label trials. In format 1 those are the scored ones."""
