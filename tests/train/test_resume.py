@@ -12,16 +12,19 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
+from torch.distributed.checkpoint import FileSystemReader
 
 from cite_megatron.errors import CiteMegatronError
+from cite_megatron.export.stage import export_model
 from cite_megatron.folders.results import locked
-from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
+from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, KeptModels
+from cite_megatron.run.config import Lora
 from cite_megatron.run.record import Run
 from cite_megatron.run.tensors import read_pieces
 from cite_megatron.train.loop import train_model
 from tests.train import work
 from tests.train.conftest import random_samples, write_dataset
-from tests.train.oracles import assert_same_bits, curve, exported_tensors
+from tests.train.oracles import assert_same_bits, curve, exported_tensors, stored_tensors
 from tests.train.tiny import write_tiny_model
 from tests.train.work import planned
 
@@ -30,6 +33,8 @@ SETUPS = {
     "distributed optimizer": (2, {}),
     "distributed optimizer, BF16": (2, {"precision": "bf16"}),
     "tensor parallel": (2, {"tensor_parallel": 2}),
+    "pipeline parallel": (2, {"pipeline_parallel": 2}),
+    "LoRA": (1, {"lora": Lora(rank=2)}),
 }
 
 
@@ -91,6 +96,39 @@ def test_killed_while_saving(setup, unbroken, fresh, ranks):
     log = ranks.log(processes, train_model, config)
     assert "a save was cut short" in log and "resuming after step 3" in log
     assert_same_run(config, unbroken(setup))
+
+
+@pytest.mark.parametrize("setup", list(SETUPS)[2:])
+def test_kept_models_outlast_a_kill_and_pruning_and_change_nothing(setup, unbroken, fresh, ranks, tmp_path):
+    config, processes = (
+        replace(fresh(setup), keep_at=(0.2, 0.7, 0.9, 1), keep_checkpoints=1),
+        SETUPS[setup][0],
+    )
+    ranks.attempt(processes, work.signalled_in_step, config, 8, signal.SIGKILL)
+    assert "resuming after step 6" in ranks.log(processes, train_model, config)
+    plain, kept = unbroken(setup), KeptModels(Path(config.output))
+    assert (
+        curve(config) == curve(plain) and Run.open(config.output).manifest == Run.open(plain.output).manifest
+    )
+    assert (kept.steps(), Checkpoints(Path(config.output)).steps()) == ([2, 7, 9], [10])
+    stored = FileSystemReader(kept.folder(9)).read_metadata().state_dict_metadata
+    assert not any("exp_avg" in name for name in stored)
+    ours, theirs = (
+        export_model(each.output, tmp_path / str(n), step=9) for n, each in enumerate([config, plain])
+    )
+    assert_same_bits(stored_tensors(ours), stored_tensors(theirs))
+    assert json.loads((ours / "manifest.json").read_text())["tokens"] == curve(plain, "tokens")[-2]
+
+
+def test_a_kept_model_is_work_until_its_steps_are_taken_again_on_another_schedule(fresh, ranks, caplog):
+    config = replace(fresh(), keep_at=(0.2,))
+    ranks.attempt(1, work.signalled_in_step, config, 3, signal.SIGKILL)
+    with pytest.raises(CiteMegatronError, match="was started with lr"):
+        train_model(replace(config, lr=1e-4))
+    train_model(shorter := replace(config, steps=5))
+    assert KeptModels(Path(config.output)).steps() == [1]
+    train_model(replace(shorter, keep_at=(0.4,)))
+    assert "is past step 2 already" in caplog.text
 
 
 def test_killed_at_random_moments(unbroken, fresh, ranks):

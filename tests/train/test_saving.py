@@ -84,6 +84,12 @@ def test_a_small_disk_is_refused_before_the_first_step(configure, disk_for, tmp_
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
+def test_kept_models_need_room_too(configure, disk_for, tmp_path):
+    disk_for(1.5)  # a kept model is a third of a checkpoint
+    with pytest.raises(UnsupportedError, match="of the models that are to be kept"):
+        train_model(configure(tmp_path / "run", keep_at=(0.3, 0.6)))
+
+
 def test_a_disk_for_one_checkpoint_serves_with_the_advised_settings(configure, disk_for, tmp_path, caplog):
     train_model(plain := configure(tmp_path / "plain", steps=4))
     disk_for(1.0)

@@ -32,6 +32,8 @@ def study(
 
         print(plan_study(chosen))
     else:
+        from cite_megatron.report.write import summary_of
         from cite_megatron.study.run import run_study
 
-        print(run_study(chosen), end="")
+        run_study(chosen)
+        print(summary_of(Path(chosen.output) / "report"))

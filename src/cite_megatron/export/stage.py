@@ -29,7 +29,7 @@ from cite_megatron.folders.results import (
 from cite_megatron.pretrained.files import ADAPTER_CONFIG, Pretrained
 from cite_megatron.progress import log
 from cite_megatron.reading import Reading, is_edited
-from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
+from cite_megatron.run.checkpoints import Checkpoint, stored_weights
 from cite_megatron.run.record import MODEL_FILES, START, Run, loss_warning
 from cite_megatron.settings import NotNegative, checked
 
@@ -99,19 +99,24 @@ def base_folder(model: str, run: Run | None) -> str:
     return model_folder(model, "base" if run and run.begun_in_format == 1 else "auto")
 
 
-def is_current(export: Path, run: str | Path) -> bool:
-    """Whether this is the end of the finished run, unedited, and as a default export would give it."""
+def is_current(export: Path, run: str | Path, step: int | None = None) -> bool:
+    """Whether this is the finished run's end, or its `step`, unedited and as a default export gives it."""
     source = Run.open(run)
     try:
         manifest = read_manifest(export, "model")
     except (InputError, DamagedError):
         return False
     if "checkpoint" in manifest:
-        same = manifest["checkpoint"] == (source.manifest or {}).get("checkpoint")
+        if step is None:
+            same = manifest["checkpoint"] == (source.manifest or {}).get("checkpoint")
+        elif folder := stored_weights(source.path).get(step):
+            same = manifest["checkpoint"] == Checkpoint.open(folder).fingerprint
+        else:  # the export is the only copy
+            same = (manifest["run"], manifest["steps"]) == (source.start["fingerprint"], step)
         by_default = manifest["dtype_setting"] == "auto" and "onto" not in manifest
         return same and by_default and not is_edited(export, manifest)
     types = {base_type(source), *(tensor["dtype"] for tensor in source.start["tensors"].values())}
-    same = manifest["steps"] == source.steps and manifest["inputs"] == source.start["inputs"]
+    same = manifest["steps"] == (step or source.steps) and manifest["inputs"] == source.start["inputs"]
     return same and types == {"float32"} and not is_edited(export, manifest)
 
 
@@ -224,11 +229,11 @@ def _refuse_to_lose_a_model(output: Path, weights: RunWeights, onto: dict[str, A
 
 def _gives_again(weights: RunWeights, files: list[Path], manifest: dict[str, Any]) -> bool:
     run, step = weights.run, manifest.get("steps", weights.checkpoint.step)
-    if step not in Checkpoints(run.path).steps():
+    if step not in (folders := stored_weights(run.path)):
         return False
     if "checkpoint" in manifest:
         unedited = all(manifest["files"].get(file.name) == digest(file) for file in files)
-        kept = Checkpoint.open(Checkpoints(run.path).folder(step))
+        kept = Checkpoint.open(folders[step])
         return unedited and manifest["checkpoint"] == kept.fingerprint
     if "run" in manifest:
         return manifest["run"] == run.start["fingerprint"]

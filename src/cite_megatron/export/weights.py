@@ -17,7 +17,7 @@ from cite_megatron.pretrained.mapping import DOWN, EMBEDDING, HEAD, UP, adapter_
 from cite_megatron.pretrained.network import Network
 from cite_megatron.progress import log
 from cite_megatron.run.base import base_samples, sample_of
-from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
+from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, stored_weights
 from cite_megatron.run.record import MODEL_FILES, START, Run
 from cite_megatron.run.tensors import Piece, first_not_finite, read_pieces
 
@@ -101,23 +101,25 @@ class RunWeights:
 
 
 def _checkpoint(run: Run, step: int | None) -> Checkpoint:
-    checkpoints = Checkpoints(run.path)
-    kept = ", ".join(map(str, checkpoints.steps())) or "none"
+    folders = stored_weights(run.path)
+    kept = ", ".join(map(str, folders)) or "none"
     if step is None:
         if run.manifest is None:
             raise InputError(
                 f"{run.path}: not finished; train again to finish it, or give --step (kept: {kept})"
             )
         step = run.manifest["steps"]
-    if step not in checkpoints.steps():
+    if step not in folders:
         raise InputError(
             f"{run.path}: has no checkpoint of step {step}; give a --step that is kept ({kept}), "
             "or use an export that was made earlier"
         )
     try:
-        checkpoint = Checkpoint.open(checkpoints.folder(step))
+        checkpoint = Checkpoint.open(folders[step])
         checkpoint.verify()
     except DamagedError as error:
+        if folders[step] != Checkpoints(run.path).folder(step):
+            raise DamagedError(f"{error}; restore that kept model, or remove it and train anew") from None
         raise DamagedError(f"{error}; the run's train command makes it anew from an earlier one") from None
     return checkpoint
 

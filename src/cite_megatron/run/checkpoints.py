@@ -61,8 +61,10 @@ class Checkpoints:
     The checkpoints of the `finished` steps are finished models, which no pruning counts or removes.
     """
 
+    _NAME = "checkpoints"
+
     def __init__(self, run: Path, finished: Collection[int] = ()) -> None:
-        self._run, self._root, self._finished = run, run / "checkpoints", finished
+        self._run, self._root, self._finished = run, run / self._NAME, finished
 
     def folder(self, step: int) -> Path:
         return self._root / f"step-{step:08d}"
@@ -168,6 +170,28 @@ class Checkpoints:
         place(self._run, written.folder, placed.folder)
         sync(self._root)  # the new name must be on disk before an older checkpoint goes
         return placed
+
+
+class KeptModels(Checkpoints):
+    """The weights alone, at the steps of `keep_at`. No run resumes from them, and none prunes them."""
+
+    _NAME = "kept"
+
+    def clear_unfinished(self, after: float) -> None:
+        """Removes what a kill cut short, and the models of the steps after this one."""
+        for partial in self._partials():
+            self._remove_partial(partial)
+        for step in self.steps():
+            if step > after:
+                remove_own(self._run, self.folder(step))
+
+
+def stored_weights(run: Path) -> dict[int, Path]:
+    """The folder of each step that can be exported, in order."""
+    folders = {
+        step: place.folder(step) for place in (Checkpoints(run), KeptModels(run)) for step in place.steps()
+    }
+    return dict(sorted(folders.items()))
 
 
 def _see_whole(written: Checkpoint, processes: "Processes") -> None:

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
@@ -11,6 +12,7 @@ from cite_megatron.errors import SettingsError
 from cite_megatron.settings import Count, NotNegative, Positive, PositiveCount, Range, Settings, Share
 
 _Beta = Annotated[float, Range(0, below=1)]
+TrainedShare = Annotated[float, Range(above=0, most=1)]
 
 LORA_LR = 2e-4
 
@@ -93,6 +95,7 @@ class TrainSettings(Settings):
     save_in_background: bool = True
     checkpoint_moments: Literal["fp32", "bf16"] = "fp32"
     overwrite_checkpoint: bool = False
+    keep_at: tuple[TrainedShare, ...] = ()  # shares of the steps, after which the weights are kept for good
 
     heldout_every: Count = 100
     heldout_rows: Count | None = None
@@ -165,6 +168,12 @@ def run_rows(settings: TrainSettings, arm_rows: int) -> int:
 
 def run_steps(settings: TrainSettings, arm_rows: int) -> int:
     return math.ceil(run_rows(settings, arm_rows) / settings.step_rows)
+
+
+def steps_at(shares: Iterable[float], steps: int) -> dict[int, float]:
+    """The step nearest to each share of a run, in order and with that share. The last step is left out."""
+    nearest = {max(1, round(share * steps)): share for share in sorted(shares)}
+    return {step: share for step, share in nearest.items() if step < steps}
 
 
 def blend_shares(settings: TrainSettings) -> list[Fraction]:

@@ -16,7 +16,7 @@ from cite_megatron.errors import DamagedError, InputError
 from cite_megatron.folders.digests import Provenance, checksum, fingerprint, sampled_digest
 from cite_megatron.folders.results import MANIFEST, read_sealed
 from cite_megatron.run.blend import blend_fingerprint
-from cite_megatron.run.checkpoints import Checkpoints
+from cite_megatron.run.checkpoints import Checkpoints, stored_weights
 from cite_megatron.run.config import Blend, TrainConfig, TrainSettings, resolved
 from cite_megatron.settings import load_config, to_dict
 
@@ -38,7 +38,7 @@ _OPERATIONAL = {
     *("backend", "attention", "compile", "micro_rows", "recompute_layers", "offload"),
     *("tensor_parallel", "pipeline_parallel", "sequence_parallel", "distributed_optimizer"),
     *("save_every", "keep_checkpoints", "save_in_background", "checkpoint_moments", "overwrite_checkpoint"),
-    *("heldout_every", "heldout_rows", "label_trials", "log_to"),
+    *("heldout_every", "heldout_rows", "label_trials", "log_to", "keep_at"),
 }
 # Settings that came after release 0.1, with the values that train as it did.
 _AS_RELEASED = {"fp8_output_layer": False, "label_weight": 1.0, "lora": None}
@@ -94,8 +94,8 @@ class Run:
 
     @classmethod
     def with_work(cls, path: Path) -> "Run | None":
-        """None if nothing there would be lost by starting anew: no checkpoint, and no finished run."""
-        if Checkpoints(path).steps() or (path / MANIFEST).exists():
+        """None if nothing there would be lost by starting anew: no weights, and no finished run."""
+        if stored_weights(path) or (path / MANIFEST).exists():
             return cls.open(path)
         with suppress(InputError, DamagedError):
             if (run := cls.open(path)).finished_steps:

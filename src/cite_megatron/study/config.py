@@ -13,7 +13,7 @@ from cite_megatron.errors import SettingsError
 from cite_megatron.evaluate.config import PLANTED_TASKS, EvalConfig
 from cite_megatron.evaluate.finetune import FinetuneConfig
 from cite_megatron.report.comparison import BASE
-from cite_megatron.run.config import TrainSettings
+from cite_megatron.run.config import TrainedShare, TrainSettings
 from cite_megatron.settings import OneOf, PositiveCount, Range, Settings, checked, from_dict, to_dict
 from cite_megatron.study.planted import QUESTIONS, UNTRAINED, WORLD, PlantedConfig
 
@@ -49,6 +49,7 @@ class StudyConfig(Settings):
     arms: tuple[str, ...] = tuple(arm.name for arm in PAPER_ARMS)
     custom_arms: dict[str, dict[str, Any]] = field(default_factory=dict)
     seeds: tuple[Annotated[int, Range(0, 2**63 - 1)], ...] = (0,)
+    curve: tuple[TrainedShare, ...] = ()  # the shares of training at which each model is scored too
 
     build: dict[str, Any] = field(default_factory=dict)
     train: TrainSettings = field(default_factory=TrainSettings)
@@ -107,8 +108,10 @@ class StudyConfig(Settings):
                 "build.tokenizer": ("tokenizer" in values, "the model's own is used"),
                 "build.arms": ("arms" in values, "list them in the study's arms"),
                 "train.seed": (train.seed, "list it in seeds"),
+                "train.keep_at": (train.keep_at, "list those shares in curve"),
             }
         )
+        train = replace(train, keep_at=self.curve)
         files = sorted(arm.name for arm in PAPER_ARMS) if shared else [kind.files]
         build = from_dict(BuildConfig, {**values, "tokenizer": self.model, "arms": files}, source)
         return StudyArm(name, kind.name, PAPER_DATASET if shared else name, build, kind.files, train, planted)

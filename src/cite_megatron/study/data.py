@@ -39,12 +39,14 @@ class Slot(NamedTuple):
     arm: str
     seed: int | None
     finetuned: bool = False
+    share: float = 1.0  # of its training
 
     @property
     def label(self) -> str:
         if self.seed is None:
             return self.arm
-        return f"{self.arm}-seed{self.seed}{'-finetuned' if self.finetuned else ''}"
+        stage = "-finetuned" if self.finetuned else f"-at{self.share:g}" if self.share < 1 else ""
+        return f"{self.arm}-seed{self.seed}{stage}"
 
 
 class StepFolders:

@@ -20,7 +20,7 @@ from cite_megatron.pretrained.mapping import adapter_parameters, tensor_shapes
 from cite_megatron.progress import counted
 from cite_megatron.report.document import TextTable, to_markdown
 from cite_megatron.run.checkpoints import checkpoint_bytes
-from cite_megatron.run.config import TrainConfig
+from cite_megatron.run.config import TrainConfig, steps_at
 from cite_megatron.settings import from_dict
 from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
 from cite_megatron.study.data import StepFolders, StudyData
@@ -75,6 +75,7 @@ def plan_study(config: StudyConfig) -> str:
     planned = list(planned_models(config))
     steps_in_all = seeds * sum(run.plan.stream.steps for run in runs)
     finetunings = counted(sum(slot.finetuned for slot in planned), "fine-tuning run")
+    evaluations = counted(len(planned) + seeds * sum(map(_points, runs)), "evaluation")
     lines = {
         "datasets": f"NOT CHECKED: {unread}"
         if unread
@@ -86,7 +87,7 @@ def plan_study(config: StudyConfig) -> str:
         "steps": f"about {steps_in_all:,}, in {counted(seeds * len(runs), 'run')}",
         "disk": f"about {_size(datasets + seeds * sum(disk))}, of which {_size(datasets)} is datasets",
         "time": f"{_time(runs * seeds)} of training, at an assumed speed",
-        "not counted": f"the corpus, {finetunings} and {counted(len(planned), 'evaluation')}",
+        "not counted": f"the corpus, {finetunings} and {evaluations}",
     }
     return "\n".join([to_markdown([table]), *(f"{name:<13}{text}" for name, text in lines.items())])
 
@@ -164,14 +165,20 @@ class _Pilot:
 
 
 def _run_bytes(arm: StudyArm, run: Forecast) -> int:
-    """The checkpoints that are kept, and the export, which takes at most four bytes a parameter."""
+    """The checkpoints and models that are kept, and their exports, of at most four bytes a parameter."""
     settings = arm.train
     saves = math.ceil(run.plan.stream.steps / settings.save_every) if settings.save_every else 1
     kept = min(max(saves, 1), settings.keep_checkpoints)
     model, adapters = run.plan.model.architecture, run.plan.job.execution.adapters
     parameters = sum(map(math.prod, tensor_shapes(model).values()))
     trained = adapter_parameters(model, adapters.rank, adapters.targets) if adapters else parameters
-    return kept * checkpoint_bytes(trained, settings.checkpoint_moments) + 4 * parameters
+    curve = _points(run) * (checkpoint_bytes(trained, None) + 4 * parameters)
+    return kept * checkpoint_bytes(trained, settings.checkpoint_moments) + 4 * parameters + curve
+
+
+def _points(run: Forecast) -> int:
+    """How many of its models are scored before the last."""
+    return len(steps_at(run.plan.config.keep_at, run.plan.stream.steps))
 
 
 def _size(size: float) -> str:

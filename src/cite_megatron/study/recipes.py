@@ -39,7 +39,8 @@ class Yardstick:
     def of(cls, build: BuildConfig, manifest: Mapping[str, Any], scale: float = 1) -> "Yardstick":
         """`manifest` is that of the study's dataset, or of a pilot that is `scale` times smaller."""
         aware = manifest["arms"][AWARE.name]
-        return cls(build, *(scale * aware[count] for count in ("rows", "samples", "tokens")))
+        pairs = manifest.get("training", {}).get("pairs", aware["samples"])
+        return cls(build, scale * aware["rows"], scale * pairs, scale * aware["tokens"])
 
     def fitted(self, settings: TrainSettings, build: BuildConfig, arm_rows: int) -> TrainSettings:
         """With the study's batch, and as many epochs of an arm of `arm_rows` as give the study's length."""

@@ -59,7 +59,6 @@ def run_study(config: StudyConfig) -> str:
         remove_own(folder, folder / UNFINISHED)
     if unused := folders.unused():
         log.info("kept, though this report does not use them: %s", ", ".join(unused))
-    log.info("the page is %s", folder / "report" / "report.html")
     return report
 
 
@@ -82,28 +81,36 @@ def _results_so_far(
     others = [slot for slot in folders.slots_with_runs() if slot not in missing and slot.arm in names]
     models: dict[Slot, Model] = {}
     scores: dict[Slot, Path] = {}
-    for slot in [missing[0], *others, *missing[1:]]:
-        model: Model | None = None
-        if slot.seed is None:
-            model = steps.base
-        elif not slot.finetuned:
-            model = steps.trained(slot, train=slot in missing)
-        elif config.finetune:
-            start = steps.base if slot.arm == BASE else models.get(Slot(slot.arm, slot.seed))
-            model = start and steps.finetuned(slot, start, config.finetune, train=slot in missing)
-        if model is None:
-            continue
+    asked_for = set(missing)
+
+    def made() -> Iterator[tuple[Slot, Model]]:
+        for slot in [missing[0], *others, *missing[1:]]:
+            model: Model | None = None
+            if slot.seed is None:
+                model = steps.base
+            elif not slot.finetuned:
+                model = steps.trained(slot, train=slot in asked_for)
+            elif config.finetune:
+                start = steps.base if slot.arm == BASE else models.get(Slot(slot.arm, slot.seed))
+                model = start and steps.finetuned(slot, start, config.finetune, train=slot in asked_for)
+            if model and model.run and not slot.finetuned:
+                yield from steps.curve(slot, model)  # first, so the study is unfinished until they are scored
+            if model:
+                yield slot, model
+
+    for slot, model in made():
         models[slot], scores[slot] = model, steps.scores(slot, model)
         missing = [each for each in missing if each != slot]
 
         # In one order, however the work was split between starts.
-        done = sorted(
-            scores, key=lambda at: (at.seed is not None, at.seed, names.index(at.arm), at.finetuned)
-        )
+        done = sorted(scores, key=lambda at: (at.seed is not None, at.seed, names.index(at.arm), at[2:]))
         scored = [arm for arm in arms if any(at.arm == arm.name for at in done)]
         against = comparisons(scored)
         yield StudyResults(
-            [Entry(config.model, *at, scores[at], models[at].run, against.get(at.arm, ())) for at in done],
+            [
+                Entry(config.model, *at[:3], scores[at], models[at].run, against.get(at.arm, ()), at.share)
+                for at in done
+            ],
             list(dict.fromkeys(recipes.by_arm[arm.name].dataset.path for arm in scored)),
             [each.label for each in missing],
         )

@@ -4,7 +4,7 @@ still right, and makes it first if not."""
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -30,8 +30,8 @@ from cite_megatron.hardware import gpu_count
 from cite_megatron.pretrained.files import Pretrained
 from cite_megatron.progress import log
 from cite_megatron.reading import is_edited
-from cite_megatron.run.checkpoints import Checkpoints
-from cite_megatron.run.config import TrainConfig, TrainSettings, resolved
+from cite_megatron.run.checkpoints import Checkpoints, KeptModels, stored_weights
+from cite_megatron.run.config import TrainConfig, TrainSettings, resolved, steps_at
 from cite_megatron.run.record import Run, run_provenance
 from cite_megatron.settings import from_dict, to_dict
 from cite_megatron.study.config import StudyConfig
@@ -90,6 +90,20 @@ class Steps:
 
         return self._made(slot, recipe, [self.base.source], stage if train else None)
 
+    def curve(self, slot: Slot, model: Model) -> Iterator[tuple[Slot, Model]]:
+        """What the run of `model` was at each share of `curve`."""
+        assert model.run
+        run = Run.open(model.run)
+        for step, share in steps_at(self._config.curve, run.steps).items():
+            if self._has_model(slot, run, step):
+                yield slot._replace(share=share), self._exported(f"{slot.label}-step{step}", run, step)
+            else:
+                log.warning(
+                    "%s: kept no model at %g of its training, so the curve lacks that point; name its arm "
+                    "and seed to train it again",
+                    *(run.path, share),
+                )
+
     def finetuned(self, slot: Slot, model: Model, settings: FinetuneConfig, train: bool) -> Model | None:
         seed, task_data = slot.seed or 0, settings.task_data or self._config.eval.task_data
         settings = replace(settings, seed=seed, task_data=task_data)
@@ -134,7 +148,7 @@ class Steps:
     def _made(
         self, slot: Slot, recipe: Recipe, starts: Sequence[str], stage: Callable[[_Job], Stage] | None
     ) -> Model | None:
-        job = self._job(slot, recipe, starts)
+        job = self._job(slot, recipe, starts, may_train=bool(stage))
         finished = (job.folder / MANIFEST).exists()
         if not (finished or stage):
             return None
@@ -143,7 +157,7 @@ class Steps:
             run_stage(stage(job), self._config)
         return self._exported(slot.label, Run.open(job.folder))
 
-    def _job(self, slot: Slot, recipe: Recipe, starts: Sequence[str]) -> _Job:
+    def _job(self, slot: Slot, recipe: Recipe, starts: Sequence[str], may_train: bool) -> _Job:
         """A run's own record says whether it is the one, since its name depends on the release."""
         seed, models = slot.seed or 0, [Pretrained.open(start) for start in starts]
         found = [
@@ -152,8 +166,11 @@ class Steps:
             for folder in self._folders.stored("runs", slot.label)
             if (settings := recipe.settings_of(folder, seed, model))
         ]
-        if found:
-            return max(found, key=lambda job: (job.folder / MANIFEST).exists())
+        with_curve = [job for job in found if slot.finetuned or self._gives_curve(slot, job.folder)]
+        if usable := with_curve if may_train else found:
+            return max(usable, key=lambda job: ((job.folder / MANIFEST).exists(), job in with_curve))
+        for job in found[:1]:
+            log.warning("%s: lacks a model of `curve`, so it stays and is trained again beside", job.folder)
         settings, weights = replace(recipe.settings[0], seed=seed), models[0].fingerprint()
         key = run_provenance(
             settings,
@@ -164,7 +181,20 @@ class Steps:
         ).key
         return _Job(self._folders.vacant("runs", slot.label, key, has_begun), starts[0], settings)
 
-    def _exported(self, label: str, run: Run) -> Model:
+    def _gives_curve(self, slot: Slot, folder: Path) -> bool:
+        """Whether the run has each model of `curve`, or has yet to reach it."""
+        run = Run.open(folder)
+        reached = run.steps if run.finished else max(Checkpoints(folder).steps(), default=0)
+        wanted = steps_at(self._config.curve, run.steps)
+        return all(self._has_model(slot, run, step) for step in wanted if step <= reached)
+
+    def _has_model(self, slot: Slot, run: Run, step: int) -> bool:
+        # An unfinished run may yet prune a checkpoint.
+        stored = stored_weights(run.path) if run.finished else KeptModels(run.path).steps()
+        exports = self._folders.stored("models", f"{slot.label}-step{step}")
+        return step in stored or any(is_current(export, run.path, step) for export in exports)
+
+    def _exported(self, label: str, run: Run, step: int | None = None) -> Model:
         """An export that is outdated or was edited stays where it is: it may be the only copy of a model."""
         key = fingerprint([run.fingerprint])
         first = self._folders.named("models", label, key)
@@ -173,8 +203,8 @@ class Steps:
         stored = (
             each for each in self._folders.stored("models", label) if each == first or not is_earlier(each)
         )
-        folder = next((export for export in stored if is_current(export, run.path)), None)
-        if folder is None and not Checkpoints(run.path).steps():
+        folder = next((export for export in stored if is_current(export, run.path, step)), None)
+        if folder is None and step is None and not Checkpoints(run.path).steps():
             if (folder := earlier) is None:
                 raise InputError(
                     f"{run.path}: has no checkpoint left, and no export that is as it was written; "
@@ -185,7 +215,7 @@ class Steps:
         folder = folder or self._folders.vacant("models", label, key, _is_model)
         self._folders.use("export", folder, finished=finished)
         if not finished:
-            export_model(run.path, folder)
+            export_model(run.path, folder, step=step)
         return Model(str(folder), run.path, earlier if earlier != folder else None)
 
 

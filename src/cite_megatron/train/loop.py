@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,8 @@ from cite_megatron.hardware import Hardware
 from cite_megatron.plan.resolve import Plan, resolve
 from cite_megatron.processes import Processes, joined_processes
 from cite_megatron.progress import counted, log, progress
-from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
-from cite_megatron.run.config import TrainConfig
+from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, KeptModels
+from cite_megatron.run.config import TrainConfig, steps_at
 from cite_megatron.run.record import Run, loss_warning, released_files
 from cite_megatron.train.heldout import HeldoutChecks
 from cite_megatron.train.metrics import Metrics, require_loggers
@@ -41,6 +42,7 @@ def _train(plan: Plan, processes: Processes, held: ExitStack) -> None:
     processes.first(lambda: held.enter_context(locked(path, "run", released=released_files)))
     checkpoints = Checkpoints(path, finished=processes.first(run.refuse_another_run))
     checkpoint = checkpoints.newest_whole(processes)
+    processes.first(lambda: _warn_of_passed_steps(path, steps_at(config.keep_at, steps), checkpoint))
     if processes.first(lambda: run.is_finished(checkpoint)):
         log.info("%s: finished already", path)
         processes.first(lambda: _warn_if_worse(path))
@@ -74,6 +76,12 @@ def _train(plan: Plan, processes: Processes, held: ExitStack) -> None:
     processes.first(lambda: _warn_if_worse(path))
 
 
+def _warn_of_passed_steps(run: Path, to_keep: Iterable[int], newest: Checkpoint | None) -> None:
+    for step in to_keep:
+        if newest and step <= newest.step and step not in KeptModels(run).steps():
+            log.warning("%s: is past step %d already, so keep_at cannot keep that model", run, step)
+
+
 def _warn_if_worse(run: Path) -> None:
     if warning := loss_warning(Run.open(run).loss_change()):
         log.warning("%s: %s", run, warning)
@@ -103,6 +111,7 @@ class _Loop:
         elif baseline := self._measure():
             self.metrics.report({"step": 0, **baseline})
         steps = range(self.step + 1, stream.steps + 1)
+        to_keep = steps_at(config.keep_at, stream.steps)
 
         with stop_requests() as request, progress("training", stream.steps, self.step) as advance:
 
@@ -115,6 +124,9 @@ class _Loop:
                 result = self.trainer.step(batch, stop=must_stop)
                 self._record(batch, result, time.perf_counter() - asked_at, began_at - asked_at)
                 advance(1)
+                if self.step in to_keep:
+                    self._refuse_unsound()
+                    self.saver.keep(self.step, self.tokens)
                 if self.step < stream.steps and result.stop:
                     raise StoppedError(
                         f"stopped by SIGTERM after step {self.step} of {stream.steps}, which is saved in "
@@ -173,10 +185,13 @@ class _Loop:
         rows = [] if self.sound_at == self.step else self.plan.stream.batch(max(self.step, 1))[:1]
         return not rows or math.isfinite(self.trainer.sample_losses(rows).sum())
 
-    def _save(self, in_background: bool) -> None:
-        self.metrics.flush()
+    def _refuse_unsound(self) -> None:
         if not self._is_sound():
             raise diverged(self.step, "after its update, the loss", self.saver.wait())
+
+    def _save(self, in_background: bool) -> None:
+        self.metrics.flush()
+        self._refuse_unsound()
         self.saver.save(self.step, self.tokens, in_background=in_background)
 
     def _save_now(self) -> Checkpoint:

@@ -1,5 +1,6 @@
 """Keeps a run's records while it trains, and refuses whatever would put another run in its place."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from cite_megatron.pretrained.mapping import HEAD, tensor_shapes
 from cite_megatron.progress import log
 from cite_megatron.reading import READING_FILE, Reading
 from cite_megatron.run.base import keep_base
-from cite_megatron.run.checkpoints import Checkpoint, Checkpoints
+from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, KeptModels
 from cite_megatron.run.record import BASELINE, CONFIG, LENGTH, METRICS, START, Run
 from cite_megatron.settings import to_dict
 
@@ -130,6 +131,10 @@ class RunWriter:
         claim(self.path, self.path / CONFIG, self.path / METRICS, start / MANIFEST, start / READING_FILE)
         if checkpoint is None:
             remove_own(self.path, self.path / BASELINE)
+        # A model that was kept after the checkpoint is no part of a run that goes on with another schedule.
+        rescheduled = self._before and self._before.start["rows"] != plan.stream.rows
+        resumed_at = checkpoint.step if checkpoint else 0
+        KeptModels(self.path).clear_unfinished(after=resumed_at if rescheduled else math.inf)
         details |= keep_base(self.path, model, tensors, bool(plan.config.lora.rank or details["untrained"]))
         details["reading"] = (before and before.start.get("reading")) or self._reading().write(start)
         # A failure before this leaves a finished run finished.

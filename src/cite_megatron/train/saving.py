@@ -13,8 +13,8 @@ from cite_megatron.errors import DivergedError, UnsupportedError
 from cite_megatron.host import free_disk_bytes, free_memory_bytes, local_processes
 from cite_megatron.processes import Processes
 from cite_megatron.progress import log
-from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, checkpoint_bytes
-from cite_megatron.run.config import TrainConfig
+from cite_megatron.run.checkpoints import Checkpoint, Checkpoints, KeptModels, checkpoint_bytes
+from cite_megatron.run.config import TrainConfig, steps_at
 from cite_megatron.run.tensors import Piece, file_names, first_not_finite, read_pieces, write_pieces
 from cite_megatron.train.trainer import Trainer
 
@@ -62,6 +62,13 @@ class Saver:
         else:
             self._newest = self._write(pieces, step, tokens, sum(sizes))
 
+    def keep(self, step: int, tokens: int) -> None:
+        """The weights alone. Training waits, so that a run which resumes after this step has them."""
+        self.wait()
+        pieces = owned_pieces(self._trainer, step, moments=None)
+        self._refuse_not_finite(pieces, step)
+        log.info("kept %s", self._store(KeptModels(self._run), pieces, step, tokens).folder)
+
     def has_failed(self) -> bool:
         """Asks this rank alone, and does not wait."""
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
@@ -92,18 +99,25 @@ class Saver:
     def _write(self, pieces: list[Piece], step: int, tokens: int, size: int) -> Checkpoint:
         writers = self._writers
         try:
-            for key in filter(None, writers.gather(first_not_finite((p.key, p.values) for p in pieces))):
-                raise diverged(step, f"after its update, {key}", self._newest)
+            self._refuse_not_finite(pieces, step)
             if self._config.overwrite_checkpoint:
                 writers.first(lambda: self._make_room(size))
-            checkpoint = self._checkpoints.save(
-                step, tokens, file_names(writers.count), lambda to: write_pieces(to, pieces, writers), writers
-            )
+            checkpoint = self._store(self._checkpoints, pieces, step, tokens)
         finally:
             pieces.clear()  # the executor or a traceback may hold the list for long
         writers.first(lambda: self._checkpoints.prune(self._config.keep_checkpoints))
         log.info("saved %s", checkpoint.folder)
         return checkpoint
+
+    def _refuse_not_finite(self, pieces: list[Piece], step: int) -> None:
+        for key in filter(None, self._writers.gather(first_not_finite((p.key, p.values) for p in pieces))):
+            raise diverged(step, f"after its update, {key}", self._newest)
+
+    def _store(self, among: Checkpoints, pieces: list[Piece], step: int, tokens: int) -> Checkpoint:
+        writers = self._writers
+        return among.save(
+            step, tokens, file_names(writers.count), lambda to: write_pieces(to, pieces, writers), writers
+        )
 
     def _make_room(self, size: int) -> None:
         for keep in reversed(range(len(self._checkpoints.replaceable()))):
@@ -114,10 +128,11 @@ class Saver:
             self._checkpoints.prune(keep)
 
 
-def owned_pieces(trainer: Trainer, step: int, moments: str = "fp32") -> list[Piece]:
+def owned_pieces(trainer: Trainer, step: int, moments: str | None = "fp32") -> list[Piece]:
     """This rank's part of a checkpoint, as views of the optimizer's tensors."""
     originals = (shard for shard in trainer.optimizer.shards if shard.original)
-    return _pieces(trainer, originals, step, torch.bfloat16 if moments == "bf16" else torch.float32)
+    pieces = _pieces(trainer, originals, step, torch.bfloat16 if moments == "bf16" else torch.float32)
+    return [piece for piece in pieces if moments or piece.key.startswith("weights.")]
 
 
 def load_state(trainer: Trainer, folder: Path, step: int) -> None:
@@ -153,8 +168,10 @@ def check_disk(
     """Refuses a run whose checkpoints will not fit, and names the settings with which they would."""
     run = Path(config.output)
     present = checkpoints.sizes()
-    room = free_disk_bytes(run) + sum(present)
     first_step, every = newest.step if newest else 0, config.save_every
+    to_keep = sum(step > first_step for step in steps_at(config.keep_at, last_step))
+    kept_bytes = to_keep * _with_overhead(checkpoint_bytes(parameters, None))
+    room = max(free_disk_bytes(run) + sum(present) - kept_bytes, 0)
     saves = 1 + (max((last_step - 1) // every - first_step // every, 0) if every else 0)
     if newest and first_step == last_step:
         return
@@ -182,9 +199,10 @@ def check_disk(
                 risk = ", which leaves none during a save" if "overwrite_checkpoint" in changes else ""
                 advice += f", or set {settings}{risk}"
                 break
+        beside = f" beside the {_gb(kept_bytes)} of the models that are to be kept" if to_keep else ""
         raise UnsupportedError(
             f"{run}: checkpoints of {_gb(size(config))} need {_gb(peak(config))} at once, "
-            f"and the disk has {_gb(room)} for them; {advice}"
+            f"and the disk has {_gb(room)} for them{beside}; {advice}"
         )
     if peak(replace(config, overwrite_checkpoint=False)) > room:
         log.warning("old checkpoints will be removed before a save; a kill during it may lose the run")
