@@ -26,7 +26,7 @@ def evaluate(
         list[str] | None,
         typer.Option(
             help="paper (the default), one of its nine, medhop, heldout_pairs, two_hop, pair_probes, "
-            "any other task of lm-eval, or a task's .yaml file."
+            "ranking, any other task of lm-eval, or a task's .yaml file."
         ),
     ] = None,
     text: Annotated[

@@ -19,8 +19,9 @@ MMLU_SUBJECTS = (
 TRAINABLE_TASKS = ("pubmedqa", "medmcqa", "medqa_4options")
 PAPER_TASKS = (*TRAINABLE_TASKS, *(f"mmlu_{subject}" for subject in MMLU_SUBJECTS))
 PUBLISHED_SIZES = dict(zip(PAPER_TASKS, (500, 4183, 1273, 135, 265, 144, 173, 100, 272), strict=True))
-PAIR_PROBES = "pair_probes"
-HELDOUT_TASKS = ("heldout_pairs", "two_hop", PAIR_PROBES)
+PAIR_PROBES, RANKING = "pair_probes", "ranking"
+_DEFAULT_PROBES = ("heldout_pairs", "two_hop", PAIR_PROBES)  # many a dataset has no questions for `ranking`
+HELDOUT_TASKS = (*_DEFAULT_PROBES, RANKING)
 PLANTED_INFERRED, PLANTED_STATED = PLANTED_TASKS = ("planted_inferred", "planted_stated")
 TASKS = (*PAPER_TASKS, "medhop", *HELDOUT_TASKS, *PLANTED_TASKS)
 FINETUNE_ARM = "finetune"  # the arm that a fine-tuned model records
@@ -42,11 +43,12 @@ class Limits(Settings):
     heldout_pairs: PositiveCount | None = None
     two_hop: PositiveCount | None = None
     pair_probes: PositiveCount | None = None
+    ranking: PositiveCount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(Settings):
-    tasks: tuple[str, ...] = ()  # none: the paper's nine, and with `probes` the held-out tasks too
+    tasks: tuple[str, ...] = ()  # none: the paper's nine, and with `probes` the default ones of those
     text: tuple[str, ...] = ()  # files of texts or conversations, each of which gets a loss
     task_data: str | None = None  # a folder of the publishers' files; without it, the Hugging Face hub
     probes: str | None = None  # the dataset whose held-out papers make the held-out tasks
@@ -90,7 +92,7 @@ class EvalConfig(Settings):
         text_alone = self.text and not (self.task_data or self.probes)
         if built_in or others or text_alone:
             return built_in
-        return PAPER_TASKS + (HELDOUT_TASKS if self.probes else ())
+        return PAPER_TASKS + (_DEFAULT_PROBES if self.probes else ())
 
     @property
     def asks_heldout(self) -> bool:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from cite_megatron.errors import DamagedError, InputError
-from cite_megatron.evaluate.config import PAIR_PROBES, PAPER_TASKS, EvalConfig
+from cite_megatron.evaluate.config import PAIR_PROBES, PAPER_TASKS, RANKING, EvalConfig
 from cite_megatron.evaluate.origin import loadable_model, model_origin
 from cite_megatron.evaluate.probes import CONTEXTS, Probe
 from cite_megatron.evaluate.questions import SCORING_VERSION, Questions, Text
+from cite_megatron.evaluate.rankings import Rankings
 from cite_megatron.evaluate.scorer import Scorer, ScorerMap, choose_devices, job_size, require_finite, scorers
 from cite_megatron.evaluate.scores import Outcomes, Scores, favourite_share, summarize, write_scores
 from cite_megatron.evaluate.tasks import ROLLING, Exam
@@ -70,6 +71,8 @@ def evaluate_model(
             }
             if asked.probes:
                 outcomes[PAIR_PROBES] = evaluation.probe(asked.probes, digests[PAIR_PROBES])
+            if asked.rankings:
+                outcomes[RANKING] = evaluation.rank(asked.rankings, digests[RANKING])
             for name, texts in asked.texts.items():
                 outcomes[name] = evaluation.read(name, texts, digests[name])
         about = {
@@ -214,10 +217,23 @@ class _Evaluation:
             for index, probe in enumerate(probes)
         ]
 
+    def rank(self, rankings: Rankings, digest: str) -> Outcomes:
+        texts = [(query.text, query.candidate_texts) for query in rankings.queries]
+        done = self._in_jobs(Scorer.candidate_odds, texts, RANKING, digest, rankings.template, size=1)
+        if cut := sum(each["cut"] for each in done):
+            log.warning("%s: %d pairs were cut to fit the model's context", RANKING, cut)
+        return [{**query.known, **each} for query, each in zip(rankings.queries, done, strict=True)]
+
     def _in_jobs(
-        self, method: Callable[..., Any], items: Sequence[Any], task: str, digest: str, *given: Any
+        self,
+        method: Callable[..., Any],
+        items: Sequence[Any],
+        task: str,
+        digest: str,
+        *given: Any,
+        size: int | None = None,
     ) -> list[dict[str, Any]]:
-        size = job_size(self.settings)
+        size = size or job_size(self.settings)
         jobs = {
             f"{task} {digest} {start}": items[start : start + size] for start in range(0, len(items), size)
         }

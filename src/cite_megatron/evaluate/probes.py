@@ -73,7 +73,7 @@ def labelled_pairs(dataset_path: str | None, read: Collection[str] = ()) -> list
             }
         )
     if not docs:
-        raise _too_few(dataset, read, "pairs")
+        raise too_few(dataset, read, "pairs")
     return docs
 
 
@@ -90,7 +90,7 @@ class HeldoutPapers:
         self._ids = papers["id"].to_pylist()
         self._edges = (np.cumsum(unread) - 1)[edges[unread[edges].all(axis=1)]]
         if not len(self._edges):
-            raise _too_few(self._dataset, self._read, "citations")
+            raise too_few(self._dataset, self._read, "citations")
         self._texts = [text[:ABSTRACT_CHARACTERS].rstrip() for text in papers["text"].to_pylist()]
         ends = np.concatenate([self._edges, self._edges[:, ::-1]]).T
         self._links = scipy.sparse.csr_matrix((np.ones(ends.shape[1], bool), ends), shape=[len(papers)] * 2)
@@ -99,12 +99,12 @@ class HeldoutPapers:
     def probes(self, limit: int | None) -> list[Probe]:
         if probes := list(itertools.islice(self._probes(), limit or DEFAULT_LIMIT)):
             return probes
-        raise _too_few(self._dataset, self._read, "papers that do not cite each other")
+        raise too_few(self._dataset, self._read, "papers that do not cite each other")
 
     def two_hop(self, limit: int | None) -> list[Doc]:
         if docs := list(itertools.islice(self._two_hop(), limit or DEFAULT_LIMIT)):
             return docs
-        raise _too_few(self._dataset, self._read, "chains of two citations")
+        raise too_few(self._dataset, self._read, "chains of two citations")
 
     def _probes(self) -> Iterator[Probe]:
         random = np.random.default_rng(0)
@@ -167,7 +167,7 @@ class HeldoutPapers:
 
 def open_probes(path: str | None) -> Dataset:
     if path is None:
-        raise SettingsError("heldout_pairs, two_hop and pair_probes are made from a dataset; give --probes")
+        raise SettingsError("the tasks on held-out papers are made from a dataset; give --probes")
     return Dataset.open(Path(path).expanduser())
 
 
@@ -175,7 +175,7 @@ def _labels(template: Template) -> list[str]:
     return [label for label in (template.linked, template.linked_reverse, template.unlinked) if label]
 
 
-def _too_few(dataset: Dataset, read: Collection[str], what: str) -> InputError:
+def too_few(dataset: Dataset, read: Collection[str], what: str) -> InputError:
     if read:
         return InputError(
             f"{dataset.path}: training has read {len(read):,} of its {len(dataset.heldout_papers()):,} "

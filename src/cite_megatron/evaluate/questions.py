@@ -11,11 +11,12 @@ from typing import Any
 
 from cite_megatron.dataset.tokens.chat import Sample
 from cite_megatron.errors import InputError, one_line
-from cite_megatron.evaluate.config import HELDOUT_TASKS, PAIR_PROBES, EvalConfig
+from cite_megatron.evaluate.config import HELDOUT_TASKS, PAIR_PROBES, RANKING, EvalConfig
 from cite_megatron.evaluate.encoding import ChoiceEncoder, chat_encoder
 from cite_megatron.evaluate.origin import loadable_model, read_papers
 from cite_megatron.evaluate.other_tasks import load_other_exams
 from cite_megatron.evaluate.probes import HeldoutPapers, Probe, open_probes
+from cite_megatron.evaluate.rankings import Rankings
 from cite_megatron.evaluate.task_readers import TaskFolder
 from cite_megatron.evaluate.tasks import (
     Exam,
@@ -39,6 +40,7 @@ Text = tuple[int, list[Sample]]  # its place in its file; a conversation has a s
 class Questions:
     exams: list[Exam]
     probes: list[Probe]
+    rankings: Rankings | None
     texts: dict[str, list[Text]]  # by the name of their file's loss
     limited: dict[str, int | None]  # for each task that a limit cut, its whole size if that is known
     exposure: dict[str, dict[str, int]]  # how many of the tasks' papers have been read
@@ -55,7 +57,8 @@ class Questions:
         chat = (
             ChoiceEncoder(loadable_model(lender) if lender else model).chat if config.chat_template else None
         )
-        exams = [load_exam(name, config, chat, read) for name in config.task_names if name != PAIR_PROBES]
+        with_choices = [name for name in config.task_names if name not in (PAIR_PROBES, RANKING)]
+        exams = [load_exam(name, config, chat, read) for name in with_choices]
         exams += load_other_exams(config, chat)
         for exam in (exam for exam in exams if exam.pmids):
             count = int(reading.has_read_ids(exam.pmids).sum())
@@ -66,18 +69,25 @@ class Questions:
             probes = HeldoutPapers(config.probes, read).probes(limit and limit + 1)
             if limit and len(probes) > limit:
                 limited[PAIR_PROBES] = None
+        rankings = None
+        if RANKING in config.task_names:
+            rankings = Rankings.load(dataset, read, config.limit_of(RANKING))
+            if rankings.available > len(rankings.queries):
+                limited[RANKING] = rankings.available
         texts = {}
         for name, file in config.text_files.items():
             texts[name], available = _scored_texts(file, model, config)
             if config.limit and available > config.limit:
                 limited[name] = available
         _log_exposure(exposure, reading)
-        return cls(exams, probes[:limit], texts, limited, exposure)
+        return cls(exams, probes[:limit], rankings, texts, limited, exposure)
 
     def digests(self) -> dict[str, str]:
         digests = {exam.name: exam.digest for exam in self.exams}
         if self.probes:
             digests[PAIR_PROBES] = fingerprint([dataclasses.asdict(probe) for probe in self.probes])
+        if self.rankings:
+            digests[RANKING] = self.rankings.digest()
         return digests | {name: fingerprint(texts) for name, texts in self.texts.items()}
 
 

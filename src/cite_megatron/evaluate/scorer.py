@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,16 @@ class PairReading:
     @property
     def figures(self) -> list[float]:
         return [self.log_odds, self.loss]
+
+
+@dataclass(frozen=True)
+class Ranked:
+    log_odds: list[float]  # for each candidate
+    cut: int  # how many of the pairs were shortened to fit the model's context
+
+    @property
+    def figures(self) -> list[float]:
+        return self.log_odds
 
 
 @dataclass(frozen=True)
@@ -184,31 +194,40 @@ class Scorer:
     def link_odds(self, template: Template, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
         """Only the log-odds, and whether the pair had to be shortened to fit the model's context."""
         fitted = [self._fitted(template, *pair) for pair in pairs]
-        groups = []
-        for sequences, _ in fitted:
-            shared = len(os.path.commonprefix([tokens[:-1] for tokens in sequences]))
-            groups.append([Ending(tokens, len(tokens) - shared) for tokens in sequences])
-        found = self._likelihoods.of(groups)
+        found = self._likelihoods.of([labels for labels, _ in fitted])
         return [(_log_odds(tails), cut) for tails, (_, cut) in zip(found, fitted, strict=True)]
 
-    def _fitted(self, template: Template, first: str, second: str) -> tuple[list[list[int]], bool]:
-        """The pair's tokens with each label. As in training, the longer text loses its end first."""
+    def candidate_odds(
+        self, template: Template, queries: Sequence[tuple[str, Sequence[str]]]
+    ) -> list[Ranked]:
+        """The log-odds that each query cites each of its candidates. A query is read once for them all."""
+        template, ranked = replace(template, linked_reverse=None), []
+        for query, candidates in queries:
+            fitted = [self._fitted(template, query, candidate) for candidate in candidates]
+            found = self._likelihoods.of_branches([labels for labels, _ in fitted])
+            ranked.append(Ranked(list(map(_log_odds, found)), sum(cut for _, cut in fitted)))
+        return ranked
 
-        def tokens(characters: int | None) -> list[list[int]]:
+    def _fitted(self, template: Template, first: str, second: str) -> tuple[list[Ending], bool]:
+        """The pair with each label, from where those differ. As in training, the longer text is cut first."""
+
+        def endings(characters: int | None) -> list[Ending]:
             pair = PairText.of(template, first[:characters].rstrip(), second[:characters].rstrip())
-            return [self._encoder.with_spans(text)[0] for text in pair.labelled_texts]
+            sequences = [self._encoder.with_spans(text)[0] for text in pair.labelled_texts]
+            shared = len(os.path.commonprefix([tokens[:-1] for tokens in sequences]))
+            return [Ending(tokens, len(tokens) - shared) for tokens in sequences]
 
-        def overflows(sequences: list[list[int]]) -> bool:
-            return any(map(self._likelihoods.overflows, sequences))
+        def overflows(labels: list[Ending]) -> bool:
+            return any(self._likelihoods.overflows(tokens) for tokens, _ in labels)
 
-        if not overflows(whole := tokens(None)):
+        if not overflows(whole := endings(None)):
             return whole, False
         lengths = range(1, max(len(first), len(second)))
-        if not (kept := bisect.bisect_left(lengths, True, key=lambda length: overflows(tokens(length)))):
+        if not (kept := bisect.bisect_left(lengths, True, key=lambda length: overflows(endings(length)))):
             raise InputError(
                 "the template alone fills the model's context; give a model that was trained on it"
             )
-        return tokens(kept), True
+        return endings(kept), True
 
     def _encode(self, questions: Sequence[Question]) -> list[list[Encoded]]:
         return [self._encoder.choices(question.requests, question.chat) for question in questions]

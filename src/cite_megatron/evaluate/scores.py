@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cite_megatron.errors import DamagedError, InputError
-from cite_megatron.evaluate.config import HELDOUT_TASKS, LOSSES, PAIR_PROBES, PAPER_TASKS, TEXT_LOSS
+from cite_megatron.evaluate.config import HELDOUT_TASKS, LOSSES, PAIR_PROBES, PAPER_TASKS, RANKING, TEXT_LOSS
 from cite_megatron.evaluate.statistics import Design, Estimate, Scale, auc_values, estimate
 from cite_megatron.folders.files import write_json
 from cite_megatron.folders.results import read_sealed, write_sealed
@@ -22,6 +22,7 @@ Outcomes = list[dict[str, Any]]  # one for each question
 MEAN = "mean"
 MEAN_OVER_QUESTIONS = "mean_over_questions"
 NEGATIVES = {"uniform": "random", "matched": "matched"}  # the pairs that the link is told from
+RANKING_BASELINES = {"word_overlap": "similarity", "popularity": "popularity"}  # and their outcomes' keys
 # No task may have the name of one of these measures.
 RESERVED_NAMES = (
     *(MEAN, MEAN_OVER_QUESTIONS, "link_auc_uniform", "link_auc_matched"),
@@ -130,7 +131,7 @@ def measures_of(outcomes: Mapping[str, Outcomes]) -> dict[str, Measure]:
     tasks = {
         name: _loss(rows) if name.startswith(LOSSES) else _accuracy(rows)
         for name, rows in outcomes.items()
-        if name != PAIR_PROBES
+        if name not in (PAIR_PROBES, RANKING)
     }
     measures = {name: tasks[name] for name in PAPER_TASKS if name in tasks}
     if len(measures) > 1:
@@ -138,7 +139,25 @@ def measures_of(outcomes: Mapping[str, Outcomes]) -> dict[str, Measure]:
         weights = np.concatenate([task.design.weights for task in measures.values()]) / len(measures)
         measures[MEAN] = Measure(values, Design(weights), "share")
         measures[MEAN_OVER_QUESTIONS] = Measure(values, Design.even(len(values)), "share")
-    return measures | tasks | (_probes(outcomes[PAIR_PROBES]) if PAIR_PROBES in outcomes else {})
+    ranking = {RANKING: ranking_maps(outcomes[RANKING], "log_odds")} if RANKING in outcomes else {}
+    return measures | tasks | ranking | (_probes(outcomes[PAIR_PROBES]) if PAIR_PROBES in outcomes else {})
+
+
+def ranking_maps(rows: Outcomes, score: str) -> Measure:
+    """Each query's average precision, by the model's `log_odds` or by a baseline's key."""
+
+    def average_precision(scores: np.ndarray, cited: np.ndarray) -> float:
+        no_lower = scores >= scores[cited, None]  # so tied candidates all take the last of their places
+        return float((no_lower[:, cited].sum(axis=1) / no_lower.sum(axis=1)).mean())
+
+    values = [average_precision(np.array(row[score]), np.array(row["cited"], bool)) for row in rows]
+    return Measure(np.array(values), _design(rows), "auc")
+
+
+def chance_precision(rows: Outcomes) -> float:
+    """The mean average precision of a random order. Above place k stand k - 1 random other candidates."""
+    cited, places = sum(rows[0]["cited"]), np.arange(1, len(rows[0]["cited"]) + 1)
+    return float(((1 + (places - 1) * (cited - 1) / (len(places) - 1)) / places).mean())
 
 
 def link_aucs(rows: Outcomes, score: Literal["log_odds", "similarity"]) -> dict[str, Measure]:
@@ -173,12 +192,16 @@ def summarize(outcomes: Mapping[str, Outcomes]) -> dict[str, Any]:
             if words := losses[name].get("words"):
                 bits = found.value * losses[name]["bytes"] / words
                 losses[name]["word_perplexity"] = 2**bits if bits < 1000 else None  # which would overflow
-        elif name in outcomes:
+        elif name in outcomes and name != RANKING:
             truncated = sum(row["truncated"] for row in outcomes[name])
             tasks[name] = {"accuracy": float(measure.values.mean()), **common, "truncated": truncated}
         elif measure.scale != "share":
             probes[name] = {"value": found.value, **common}
-    if probes:
+    if rows := outcomes.get(RANKING):
+        for name, key in RANKING_BASELINES.items():
+            probes[RANKING][name] = float(ranking_maps(rows, key).values.mean())
+        probes[RANKING]["chance"] = chance_precision(rows)
+    if PAIR_PROBES in outcomes:
         for name, baseline in link_aucs(outcomes[PAIR_PROBES], "similarity").items():
             probes[name]["word_overlap"] = float(baseline.values.mean())
     averaged = [task for name, task in tasks.items() if name in PAPER_TASKS] or list(tasks.values())
