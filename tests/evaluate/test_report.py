@@ -1,6 +1,5 @@
-"""`report`: its figures, its warnings, what it refuses, and names that must stay text."""
+"""`report`: its figures, what it refuses, and names that must stay text."""
 
-import csv
 import json
 import shutil
 import subprocess
@@ -13,22 +12,13 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.multitest import multipletests
 
-from cite_megatron.cli.app import main
 from cite_megatron.errors import CiteMegatronError
 from cite_megatron.folders.results import locked, write_manifest
-from cite_megatron.report.write import Entry, write_report
+from cite_megatron.report.write import write_report
 from tests.evaluate.faults import assert_survives_faults
+from tests.evaluate.made_reports import FACTS, SMALL, made, report, table
 from tests.evaluate.made_scores import SIZES, draw_correct, draw_probes, write_made_scores
 
-SMALL = {"pubmedqa": 60}
-FACTS = {
-    "pairs": 2000,
-    "tokens": 1234567,
-    "steps": 40,
-    "lr": 2e-5,
-    "batch_rows": 8,
-    "versions": {"torch": "2.1"},
-}
 NAMES = [
     '=HYPERLINK("x");+1',
     "<script>alert(1)</script> <b>b</b> &amp; </svg><1.@x.y>",
@@ -36,25 +26,6 @@ NAMES = [
     "[first\rline]",
     "models--β ''x''",
 ]
-
-
-def made(folder, arm, seed=None, model="m", finetuned=False, correct=None, **options):
-    correct = draw_correct(len(arm), sizes=SMALL) if correct is None else correct
-    scores = write_made_scores(
-        folder / str(len(list(folder.iterdir()))), correct, model=options.pop("origin", None), **options
-    )
-    return Entry(model, arm, seed, finetuned, scores)
-
-
-def table(file):
-    with file.open(encoding="utf-8", newline="") as stream:
-        return list(csv.DictReader(stream))
-
-
-def report(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(["report", *map(str, arguments)])
-    return stop.value.code
 
 
 def test_the_figures_are_those_of_statsmodels(tmp_path):
@@ -81,11 +52,13 @@ def test_the_figures_are_those_of_statsmodels(tmp_path):
 
     rows = table(tmp_path / "report/differences.csv")
     assert list(dict.fromkeys((row["arm"], row["minus_arm"]) for row in rows)) == [
-        ("aware", "base"),
         ("aware", "unaware"),
+        ("aware", "base"),
         ("unaware", "base"),
     ]
-    counts = (np.bincount(2 * correct["aware"][task] + correct["base"][task]).reshape(2, 2) for task in SIZES)
+    counts = (
+        np.bincount(2 * correct["aware"][task] + correct["unaware"][task]).reshape(2, 2) for task in SIZES
+    )
     expected = [mcnemar(each, exact=False, correction=False).pvalue for each in counts]
     assert [float(row["p"]) for row in rows[:9]] == pytest.approx(expected, rel=1e-5)
     assert [float(row["p_corrected"]) for row in rows[:9]] == pytest.approx(
@@ -93,8 +66,7 @@ def test_the_figures_are_those_of_statsmodels(tmp_path):
     )
 
     findings = [line for line in markdown.splitlines() if line.startswith("- ")]
-    assert ["cannot be told from noise" in line for line in findings] == [False, False, True]
-    assert f"A true difference of {100 * float(rows[9]['detectable']):.1f} points" in findings[0]
+    assert ["Here aware is better than" in line for line in findings] == [True, True]
     (published,) = (line for line in markdown.splitlines() if line.startswith("| Published mean"))
     assert published.replace("|", " ").split()[-3:] == ["68.9", "68.1", "69.4"]
 
@@ -112,7 +84,8 @@ def test_seeds_fine_tuning_and_probes_each_get_their_place(tmp_path):
     assert "Two seeds" not in markdown and "Two seeds" in write_report(entries[:-1], tmp_path / "fewer")
     assert "60.0 ±10.0" in markdown and "50.0, 60.0, 70.0" in markdown
     assert markdown.index("## m\n") < markdown.index("## m, then fine-tuned")
-    rows = {row["measure"]: row for row in table(tmp_path / "report/differences.csv")}
+    differences = table(tmp_path / "report/differences.csv")
+    rows = {row["measure"]: row for row in differences if row["minus_arm"] == "base"}
     assert float(rows["pubmedqa"]["low"]) < 0  # the seeds disagree, though no question is ever lost
     assert float(rows["link_auc_uniform"]["low"]) > 0.2
     assert float(rows["loss_after_cited"]["low"]) < -0.06 < float(rows["loss_after_cited"]["high"]) < 0
@@ -131,9 +104,9 @@ def test_names_stay_text_in_the_page_and_in_markdown(named):
     )
     for page in (html.parse(named / "report.html").getroot(), html.fromstring(rendered)):
         assert not page.xpath("//script | //b | //a | //em | //code | //s | //link")
-        assert page.xpath("//img/@src") in ([], ["figures/1-differences.svg", "figures/2-scores.svg"])
+        assert page.xpath("//img/@src") in ([], ["figures/1-scores.svg", "figures/2-differences.svg"])
         assert page.xpath("//h2")[0].text_content() == NAMES[1]
-        header = [cell.text_content() for cell in page.xpath("(//table)[1]//th")]
+        header = [cell.text_content() for cell in page.xpath("(//table)[2]//th")]
         assert header[2:] == [name.replace("\r", r"\r") for name in NAMES]
 
 
@@ -174,64 +147,6 @@ def test_the_page_needs_no_other_file_and_is_the_same_each_time(tmp_path):
     assert (tmp_path / "one/manifest.json").read_bytes() == (tmp_path / "two/manifest.json").read_bytes()
 
 
-STAGE = {"papers": 9, "without_pmid": 0}
-ASKED = "the papers of these PubMedQA questions"
-CLEARED = f"The training of aware took in none of {ASKED} or the held-out papers."
-
-
-@pytest.mark.parametrize(
-    "origin, read, said",
-    [
-        ({"reading": {"stages": [STAGE], "unknown": []}}, 0, CLEARED),
-        (
-            {"reading": {"stages": [STAGE], "unknown": []}},
-            7,
-            "aware has read the papers of 7 of PubMedQA's 60",
-        ),
-        (
-            {"reading": {"stages": [STAGE], "unknown": ["it read blended text"]}},
-            0,
-            f"unknown whether aware has read {ASKED} or the held-out papers, since it read blended",
-        ),
-        (
-            {"reading": {"stages": [{**STAGE, "without_pmid": 1}, STAGE], "unknown": []}},
-            0,
-            f"unknown whether aware has read {ASKED}, since it read papers that have no PMID",
-        ),
-        (
-            {"excluded": {"files": [{"name": "ori_pqal.json", "format": "pubmedqa", "papers": 7}]}},
-            0,
-            "since an earlier release trained it",
-        ),
-        ({"reading": {"stages": [], "unknown": []}}, 0, "No record shows what the base model's makers gave"),
-    ],
-)
-def test_the_report_claims_no_more_than_the_models_record_shows(origin, read, said, tmp_path):
-    about = {"limited": {}, "exposure": {"pubmedqa": {"questions": 60, "read": read}}}
-    entry = made(tmp_path, "aware", probes=draw_probes(0, 1), origin={"name": "m", **origin}, about=about)
-    markdown = write_report([entry], tmp_path / "report")
-    assert said in markdown
-    assert (f"none of {ASKED}" in markdown) == (said == CLEARED)
-    assert bool(warnings_of(markdown)) == (not said.startswith(("The training", "No record")))
-
-
-@pytest.mark.parametrize(
-    "used, said", [(True, "The chat template was used"), (False, "No chat template was")]
-)
-def test_the_report_says_whether_a_chat_template_was_used(used, said, tmp_path):
-    assert said in write_report([made(tmp_path, "base", chat_template=used)], tmp_path / "report")
-
-
-@pytest.mark.parametrize("exported, scored", [("float32", "bfloat16"), ("float32",) * 2, ("bfloat16",) * 2])
-def test_scoring_a_rounded_copy_is_warned_of(exported, scored, tmp_path):
-    entry = made(
-        tmp_path, "aware", origin={"name": "m", "training": {**FACTS, "dtype": exported}}, dtype=scored
-    )
-    assert ("aware were rounded to 16 bits" in write_report([entry], tmp_path / "report")) == (
-        exported != scored
-    )
-
-
 def test_named_scores_of_a_sweep_meet_their_own_control(tmp_path):
     entries = [
         made(tmp_path, f"{arm}{ending}", origin={"name": "m", "arm": arm, "training": {**FACTS, "lr": lr}})
@@ -246,42 +161,6 @@ def test_named_scores_of_a_sweep_meet_their_own_control(tmp_path):
         ("aware_hi", "unaware_hi"),
         ("unaware_hi", "unaware"),
     }
-
-
-def warnings_of(markdown):
-    return [line for line in markdown.splitlines() if line.startswith("> **Warning")]
-
-
-@pytest.mark.parametrize(
-    "about, warning",
-    [
-        ({"limited": {"pubmedqa": 450}}, "random sample of their questions: PubMedQA (60 of 450)."),
-        ({}, "PubMedQA (60 of 500). Its limit took the first questions"),
-    ],
-)
-def test_a_limit_is_warned_of(about, warning, tmp_path):
-    (found,) = warnings_of(write_report([made(tmp_path, "base", about=about)], tmp_path / "report"))
-    assert warning in found
-
-
-@pytest.mark.quick
-def test_one_answer_for_nearly_every_question_is_warned_of(tmp_path):
-    rights = {"base": 3, "unaware": 30, "aware": 60}  # a wrong answer is always the same one here
-    entries = [made(tmp_path, arm, correct={"pubmedqa": np.arange(60) < n}) for arm, n in rights.items()]
-    (found,) = warnings_of(write_report(entries, tmp_path / "report"))
-    assert "the same answer from base (95%)." in found
-
-
-@pytest.mark.parametrize("steps", [40, 37])
-def test_the_set_up_is_stated_and_unequal_steps_are_warned_of(steps, tmp_path):
-    entries = [
-        made(tmp_path, arm, origin={"name": "m", "training": {**FACTS, "steps": count}})
-        for arm, count in (("unaware", steps), ("aware", 40))
-    ]
-    markdown = write_report(entries, tmp_path / "report")
-    assert "| aware | 1 | 2,000 | 1,234,567 | 40 | 8 | 2e-05 |" in " ".join(markdown.split())
-    assert "Trained with torch 2.1. Scored with lm-eval 0.4.13." in markdown
-    assert ["unaware 37, aware 40" in each for each in warnings_of(markdown)] == [True] * (steps != 40)
 
 
 def test_no_interval_reaches_past_what_is_possible(tmp_path):
@@ -308,8 +187,9 @@ def test_tf_idf_stands_beside_the_link_probes(tmp_path):
         similarities = [probe[each]["similarity"] for each in ("cited", context) for probe in probes]
         expected = roc_auc_score(np.repeat([1, 0], len(probes)), similarities)
         assert float(rows[f"link_auc_{name}"]["value"]) == pytest.approx(expected)
-        (line,) = (line for line in markdown.splitlines() if line.startswith(f"| Link AUC, {name}"))
-        assert line.split("|")[-2].split()[0] == f"{expected:.3f}"
+        lines = markdown.partition("### Across")[2].splitlines()
+        line = next(line for line in lines if line.startswith(f"| Link AUC, {name}"))
+        assert line.split("|")[-3].split()[0] == f"{expected:.3f}"
 
 
 def test_other_tasks_stand_apart_from_the_papers_mean(tmp_path):
@@ -321,22 +201,22 @@ def test_other_tasks_stand_apart_from_the_papers_mean(tmp_path):
         row["measure"]: row["value"] for row in table(tmp_path / "report/scores.csv") if row["arm"] == "a"
     }
     assert (values["mean"], values["mine"]) == ("0.3", "0.9")
-    assert "mine" not in markdown.partition("### Other tasks")[0]
+    assert "mine" not in markdown.partition("## m")[2].partition("### Other tasks")[0]
 
 
 def test_figures_are_files_too_and_the_users_own_stay(tmp_path):
     entries = [made(tmp_path, "base"), made(tmp_path, "aware")]
     figures = tmp_path / "report/figures"
-    assert "(figures/1-differences.svg)" in write_report(entries, figures.parent)
-    svg = etree.parse(figures / "1-differences.svg").getroot()
+    assert "(figures/2-differences.svg)" in write_report(entries, figures.parent)
+    svg = etree.parse(figures / "2-differences.svg").getroot()
     assert svg.tag == "{http://www.w3.org/2000/svg}svg" and "aware − base" in svg.itertext()
     (figures / "mine.svg").write_text("mine")
     write_report(entries[:1], figures.parent)
     assert [file.name for file in figures.iterdir()] == ["mine.svg"]
-    (figures / "1-differences.svg").write_text("mine too")
+    (figures / "2-differences.svg").write_text("mine too")
     with pytest.raises(CiteMegatronError, match="would be overwritten"):
         write_report(entries, figures.parent)
-    assert (figures / "1-differences.svg").read_text() == "mine too"
+    assert (figures / "2-differences.svg").read_text() == "mine too"
 
 
 @pytest.mark.parametrize(
@@ -387,18 +267,19 @@ def test_the_command_takes_named_folders(tmp_path, capsys):
         write_made_scores(tmp_path / name, draw_correct(seed, sizes=SMALL))
     arguments = [tmp_path / "before", f"=a=b={tmp_path}/lr=1", f"=a=b={tmp_path}/lr=2"]
     assert report(*arguments, "--output", tmp_path / "report") == 0
-    assert capsys.readouterr().out == (tmp_path / "report/report.md").read_text()
+    assert capsys.readouterr().out.startswith((tmp_path / "report/summary.txt").read_text())
     rows = [(row["arm"], row["seeds"]) for row in table(tmp_path / "report/scores.csv")]
     assert rows[:2] == [("before", "1"), ("'=a=b", "2")]
     assert "give --output" in report(*arguments)
     assert "no such folder" in report(f"a={tmp_path}/nowhere", "--output", tmp_path / "report")
 
 
-def test_fine_tuned_scores_stand_beside_the_papers_second_table(tmp_path, capsys):
+def test_fine_tuned_scores_stand_beside_the_papers_second_table(tmp_path):
     origin = {"name": "microsoft/Phi-3.5-mini-instruct", "arm": "finetune"}
-    write_made_scores(tmp_path / "base", draw_correct(0, sizes=SMALL), model=origin)
+    write_made_scores(tmp_path / "base", draw_correct(0, sizes=dict.fromkeys(SIZES, 9)), model=origin)
     assert report(tmp_path / "base", "--output", tmp_path / "report") == 0
-    (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("| Published mean"))
+    lines = (tmp_path / "report/report.md").read_text().splitlines()
+    (row,) = (line for line in lines if line.startswith("| Published mean"))
     assert "69.2" in row
 
 

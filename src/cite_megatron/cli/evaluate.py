@@ -105,9 +105,8 @@ def report(
     """Compare arms, with error bars, in Markdown, CSV, LaTeX and one HTML page."""
     from cite_megatron.errors import SettingsError
     from cite_megatron.folders.results import kind_of
-    from cite_megatron.progress import log
     from cite_megatron.report.comparison import StudyResults, named_entries
-    from cite_megatron.report.write import write_report
+    from cite_megatron.report.write import summary_of, write_report
 
     first = Path(results[0]).expanduser()
     if len(results) == 1 and kind_of(first) == "study":
@@ -116,8 +115,8 @@ def report(
         found = StudyResults(named_entries(results), [], [])
     if output is None:
         raise SettingsError("give --output, the folder for the report")
-    print(write_report(found.entries, output, datasets=found.datasets, missing=found.missing), end="")
-    log.info("the page is %s", output / "report.html")
+    write_report(found.entries, output, datasets=found.datasets, missing=found.missing)
+    print(summary_of(output))
 
 
 @commands.command()

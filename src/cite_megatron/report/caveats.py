@@ -11,7 +11,8 @@ from cite_megatron.progress import counted
 from cite_megatron.reading import EARLIER_RELEASE
 from cite_megatron.report.comparison import Comparison, Entry
 from cite_megatron.report.document import Block, Text, TextTable
-from cite_megatron.report.wording import label_of
+from cite_megatron.report.measures import MEANS
+from cite_megatron.report.wording import label_of, listed
 from cite_megatron.run.record import Run
 
 Manifests = Mapping[Path, Mapping[str, Any]]
@@ -25,7 +26,7 @@ _COLUMNS = {
     "lr": "Learning rate",
     "epochs": "Epochs",
 }
-
+_HELD_EQUAL = {"steps": "steps", "batch_rows": "rows a step", "lr": "learning rate"}  # in an arm's control
 
 _PUBMEDQA = "pubmedqa"
 _STAKES = "Their conclusions give the answers away, so PubMedQA and the means may be too high."
@@ -49,6 +50,24 @@ def warnings_about(group: Comparison, training: Training) -> Iterator[Text]:
         *_one_answer(group),
     ):
         yield Text("warning", text)
+
+
+def why_void(group: Comparison, training: Training, pair: tuple[str, str], measure: str) -> str:
+    """Why a difference between these two on this measure would mislead, whatever its interval; or nothing."""
+    for arm in (arm for arm in pair if arm in group.arms):  # the other may be a baseline
+        every = [scores for _, scores in group.arms[arm]]
+        if any(map(_is_blown_up, training.get(arm, ()))):
+            return f"training has damaged {arm}"
+        if measure in (_PUBMEDQA, *MEANS) and any(_exposure(each, _PUBMEDQA).get("read") for each in every):
+            return f"{arm} has read the papers of PubMedQA's questions"
+        if measure in every[0].outcomes and any(favourite_share(each.outcomes[measure]) for each in every):
+            return f"{arm} gives nearly all questions the same answer"
+    if group.is_controlled(*pair):
+        for key, name in _HELD_EQUAL.items():
+            one, other = (spread(facts.get(key) for facts in training.get(arm, ())) for arm in pair)
+            if one and other and one != other:
+                return f"they differ in {name} ({one} and {other})"
+    return ""
 
 
 def exposure_blocks(group: Comparison) -> Iterator[Text]:
@@ -79,10 +98,10 @@ def exposure_blocks(group: Comparison) -> Iterator[Text]:
             (doubts.setdefault((which, reason), []) if reason else cleared.setdefault(which, [])).append(arm)
 
     for (which, reason), arms in doubts.items():
-        whether = f"{arms[0]} has" if len(arms) == 1 else f"each of {_listed(arms)} has"
+        whether = f"{arms[0]} has" if len(arms) == 1 else f"each of {listed(arms)} has"
         stakes = f" {_STAKES}" if which == papers.get(_PUBMEDQA) else ""
         yield Text("warning", f"It is unknown whether {whether} read {which}, since {reason}.{stakes}")
-    notes = [f"The training of {_listed(arms)} took in none of {which}." for which, arms in cleared.items()]
+    notes = [f"The training of {listed(arms)} took in none of {which}." for which, arms in cleared.items()]
     if (probes := _exposure(first, "probes")).get("left_out"):
         counts = f"{probes['left_out']:,} of the {probes['papers']:,} held-out papers"
         notes.append(f"The questions leave out {counts}, which a model had read.")
@@ -192,10 +211,15 @@ def _steps(training: Training) -> Iterator[str]:
         yield f"The arms differ in steps: {counts}. More training alone can move a score."
 
 
+def _is_blown_up(facts: Mapping[str, Any]) -> bool:
+    return bool((facts.get("loss_change") or {}).get("far_above_start"))
+
+
 def _blown_up(training: Training) -> Iterator[str]:
     for arm, seeds in training.items():
         for facts in seeds:
-            if (change := facts.get("loss_change")) and change["far_above_start"]:
+            if _is_blown_up(facts):
+                change = facts["loss_change"]
                 loss = "held-out loss" if change["of"] == "heldout_loss" else "training loss"
                 run = f"{arm}, seed {facts['seed']}," if len(seeds) > 1 else arm
                 yield (
@@ -239,7 +263,3 @@ def _doubts(seeds: Iterable[Scores], kind: str) -> list[str]:
         if kind == _PUBMEDQA and any(stage.get("without_pmid") for stage in record["stages"]):
             reasons.append("it read papers that have no PMID to be matched by")
     return list(dict.fromkeys(reasons))
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,34 +1,24 @@
-"""Gathers scores into arms and seeds, and works out every figure that a report shows."""
+"""Gathers scores into arms, seeds and shares of training, and chooses which arms to compare."""
 
 import json
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cite_megatron.dataset.arms import AWARE, UNAWARE
 from cite_megatron.errors import DamagedError, InputError, NewerFormatError
-from cite_megatron.evaluate.config import FINETUNE_ARM, LOSSES, PAIR_PROBES, PAPER_TASKS, TASKS
-from cite_megatron.evaluate.scores import (
-    MEAN,
-    MEAN_OVER_QUESTIONS,
-    RESERVED_NAMES,
-    Scores,
-    link_aucs,
-    measures_of,
-)
-from cite_megatron.evaluate.statistics import Difference, Estimate, difference, estimate, holm
+from cite_megatron.evaluate.config import FINETUNE_ARM
+from cite_megatron.evaluate.scores import Scores
 from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST, own_files, read_manifest
+from cite_megatron.report.measures import MeasureSet, Stage, measure_sets
+from cite_megatron.run.record import Run
 
 BASE = "base"  # the arm that had no continual pre-training
 UNFINISHED = "unfinished.json"  # lists a study's scores until its manifest does
 
-
-MEANS = (MEAN, MEAN_OVER_QUESTIONS)
-_TITLES = ("Benchmarks", "Across documents", "Other tasks", "Loss on other text")
-BENCHMARKS, _ACROSS_DOCUMENTS, _OTHER_TASKS, OTHER_TEXT = _TITLES
+_PARTNERS = "partners"  # an arm whose name begins so is meant to improve on the aware one
 
 
 @dataclass(frozen=True)
@@ -90,43 +80,33 @@ class StudyResults:
         }
 
 
-@dataclass(frozen=True)
-class Contrast:
-    """One arm minus another, on each measure of a set."""
-
-    first: str
-    second: str
-    differences: dict[str, Difference]
-    corrected: dict[str, float]  # the p-values; a mean is one test, and needs no correction
-
-
-@dataclass(frozen=True)
-class MeasureSet:
-    """Measures whose p-values are corrected together."""
-
-    title: str
-    questions: dict[str, int]  # by measure
-    estimates: dict[str, dict[str, Estimate]]  # by arm, then measure
-    contrasts: list[Contrast]
-    tf_idf: dict[str, Estimate]  # what word overlap alone scores, on the measures that it can take
-
-    @property
-    def benchmarks(self) -> bool:
-        return self.title == BENCHMARKS
+_Member = tuple[Entry, Scores]
+_Arms = dict[str, list[_Member]]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The arms of one model, before or after fine-tuning."""
+    """The arms of one model at the end of their training, before or after fine-tuning."""
 
     model: str
     finetuned: bool
-    arms: dict[str, list[tuple[Entry, Scores]]]
+    arms: _Arms
     sets: list[MeasureSet]
 
     @property
-    def members(self) -> list[tuple[Entry, Scores]]:
+    def members(self) -> list[_Member]:
         return [member for members in self.arms.values() for member in members]
+
+    @property
+    def has_seeds(self) -> bool:
+        return any(len(members) > 1 for members in self.arms.values())
+
+    @property
+    def controls(self) -> list[str]:
+        return _controls(self.arms)
+
+    def is_controlled(self, arm: str, other: str) -> bool:
+        return _is_controlled(self.arms, arm, other)
 
 
 def named_entries(arguments: Sequence[str]) -> list[Entry]:
@@ -144,23 +124,26 @@ def named_entries(arguments: Sequence[str]) -> list[Entry]:
 
 
 def compare(entries: Sequence[Entry]) -> list[Comparison]:
-    if not entries:
-        raise InputError("there are no scores to report; run eval first")
-    grouped: dict[tuple[str, bool], dict[str, list[tuple[Entry, Scores]]]] = {}
-    for entry in sorted((each for each in entries if each.share == 1), key=lambda entry: entry.finetuned):
-        members = grouped.setdefault((entry.model, entry.finetuned), {}).setdefault(entry.arm, [])
+    grouped: dict[tuple[str, bool], dict[float, _Arms]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.finetuned):
+        if not 0 < entry.share <= 1:
+            raise InputError(
+                f"{entry.scores}: its share of training is {entry.share}; give one over 0, up to 1"
+            )
+        shares = grouped.setdefault((entry.model, entry.finetuned), {})
+        members = shares.setdefault(entry.share, {}).setdefault(entry.arm, [])
         scores = Scores.open(Path(entry.scores))
         if any(scores.path.samefile(earlier.path) for _, earlier in members):
             raise InputError(f"{entry.scores}: given twice for one arm, as if two seeds; give it once")
         members.append((entry, scores))
-    return [
-        Comparison(model, finetuned, arms, _measure_sets(arms))
-        for (model, finetuned), arms in grouped.items()
-    ]
-
-
-def has_benchmarks(groups: Sequence[Comparison]) -> bool:
-    return any(measures.benchmarks for group in groups for measures in group.sets)
+    if not grouped or any(1 not in shares for shares in grouped.values()):
+        raise InputError("there are no scores of a base model or a finished one to report; run eval first")
+    groups = []
+    for (model, finetuned), shares in grouped.items():
+        arms = shares[1]
+        seeds = {arm: [scores for _, scores in members] for arm, members in arms.items()}
+        groups.append(Comparison(model, finetuned, arms, measure_sets(seeds, _pairs(arms), _stages(shares))))
+    return groups
 
 
 def _stored_entry(stored: dict[str, Any], study: Path) -> Entry:
@@ -180,71 +163,80 @@ def _split(argument: str) -> tuple[str, Path]:
     return argument[:cut], Path(argument[cut + 1 :]).expanduser()
 
 
-def _title(measure: str) -> str:
-    if measure in (*PAPER_TASKS, *MEANS):
-        return BENCHMARKS
-    if measure.startswith(LOSSES):
-        return OTHER_TEXT
-    return _ACROSS_DOCUMENTS if measure in (*TASKS, *RESERVED_NAMES) else _OTHER_TASKS
+def _stages(shares: dict[float, _Arms]) -> dict[str, list[Stage]]:
+    """Each arm's way from the base model to its end, if any model was scored between the two."""
+    if len(shares) == 1:
+        return {}
+    start = [Stage(0.0, 0, [scores for _, scores in shares[1][BASE]])] if BASE in shares[1] else []
+    stages: dict[str, list[Stage]] = {}
+    for share, arms in sorted(shares.items()):
+        for arm, members in arms.items():
+            if arm != BASE:
+                tokens = round(statistics.mean(_tokens(*member) for member in members))
+                stage = Stage(float(share), tokens, [scores for _, scores in members])
+                stages.setdefault(arm, start.copy()).append(stage)
+    return stages
 
 
-def _measure_sets(arms: dict[str, list[tuple[Entry, Scores]]]) -> list[MeasureSet]:
-    first, *others = (scores for members in arms.values() for _, scores in members)
-    for other in others:
-        first.require_like(other)
-    layout = measures_of(first.outcomes)
-    values = {}
-    for arm, members in arms.items():
-        seeds = [measures_of(scores.outcomes) for _, scores in members]
-        values[arm] = {name: np.stack([seed[name].values for seed in seeds]) for name in layout}
-
-    sets = []
-    baselines = link_aucs(first.outcomes[PAIR_PROBES], "similarity") if PAIR_PROBES in first.outcomes else {}
-    for title in _TITLES:
-        chosen = {name: each for name, each in layout.items() if _title(name) == title}
-        if not chosen:
-            continue
-        estimates = {
-            arm: {name: estimate(values[arm][name], each.design, each.scale) for name, each in chosen.items()}
-            for arm in arms
-        }
-        contrasts = []
-        for one, two in _pairs(arms):
-            differences = {
-                name: difference(values[one][name], values[two][name], each.design, each.scale)
-                for name, each in chosen.items()
-            }
-            contrasts.append(Contrast(one, two, differences, _corrected(differences)))
-        questions = {name: len(each.values) for name, each in chosen.items()}
-        tf_idf = {name: each.estimate() for name, each in baselines.items() if name in chosen}
-        sets.append(MeasureSet(title, questions, estimates, contrasts, tf_idf))
-    return sets
+def _tokens(entry: Entry, scores: Scores) -> int:
+    tokens = (scores.model.get("training") or {}).get("tokens")
+    if tokens is None and entry.run and entry.share == 1:  # release 0.1 kept them in the run alone
+        tokens = (Run.open(entry.run).manifest or {}).get("tokens")
+    if tokens is None:
+        raise InputError(
+            f"{entry.scores}: does not say how many tokens its model trained on, so it has no place on a "
+            "curve; run eval on a run or its export"
+        )
+    return tokens
 
 
-def _pairs(arms: dict[str, list[tuple[Entry, Scores]]]) -> list[tuple[str, str]]:
-    """The aware arm's comparisons, then the others against the base (or the first arm), then the rest."""
+def _controls(arms: _Arms) -> list[str]:
+    """The arms that read their papers singly."""
+    return [
+        arm
+        for arm, members in arms.items()
+        if arm != BASE and UNAWARE.name in (arm, members[0][1].model.get("arm"))
+    ]
+
+
+def _is_controlled(arms: _Arms, arm: str, other: str) -> bool:
+    controls = _controls(arms)
+    return other in controls and arm not in (BASE, *controls)
+
+
+def _pairs(arms: _Arms) -> list[tuple[str, str]]:
+    """Each arm against the base (or the first arm), and against those that its entries or names ask for.
+
+    The main comparison comes first: the aware arm, or else another, against its control if it has one.
+    """
     aware, reference = AWARE.name, BASE if BASE in arms else next(iter(arms))
     if all(members[0][0].against is None for members in arms.values()):
-        chosen = _pairs_by_name({arm: members[0][1] for arm, members in arms.items()})
+        chosen = _pairs_by_name(arms)
     else:
         chosen = [(arm, other) for arm, members in arms.items() for other in members[0][0].against or ()]
+    chosen = [(two, one) if one == aware and two.startswith(_PARTNERS) else (one, two) for one, two in chosen]
     with_reference = [(arm, reference) for arm in arms if (reference, arm) not in chosen]
-    pairs = [(one, two) for one, two in dict.fromkeys(with_reference + chosen) if one != two and two in arms]
-    return sorted(pairs, key=lambda pair: pair[0] != aware)
+    pairs = [
+        pair
+        for pair in dict.fromkeys(with_reference + chosen)
+        if pair[0] != pair[1] and arms.keys() >= {*pair}
+    ]
+    return sorted(
+        pairs, key=lambda pair: (aware not in pair, not _is_controlled(arms, *pair), pair[1] != UNAWARE.name)
+    )
 
 
-def _pairs_by_name(arms: dict[str, Scores]) -> list[tuple[str, str]]:
+def _pairs_by_name(arms: _Arms) -> list[tuple[str, str]]:
     """The aware arm against every other, and each against its control.
 
     That is the unaware arm, unless the scores show that another was trained singly with the same settings.
     """
 
     def settings(arm: str) -> list[object]:
-        facts = arms[arm].model.get("training") or {}
+        facts = arms[arm][0][1].model.get("training") or {}
         return [facts.get(key) for key in ("pairs", "lr", "batch_rows")]
 
-    trained = [arm for arm in arms if arm != BASE]
-    controls = [arm for arm in trained if UNAWARE.name in (arm, arms[arm].model.get("arm"))]
+    trained, controls = [arm for arm in arms if arm != BASE], _controls(arms)
     own = {
         arm: [control for control in controls if any(settings(arm)) and settings(control) == settings(arm)]
         for arm in trained
@@ -253,9 +245,3 @@ def _pairs_by_name(arms: dict[str, Scores]) -> list[tuple[str, str]]:
     others_controls = {control for each in own.values() for control in each} - {*own.get(AWARE.name, ())}
     pairs = [(AWARE.name, arm) for arm in trained if AWARE.name in arms and arm not in others_controls]
     return pairs + [(arm, control) for arm in trained for control in own.get(arm) or [UNAWARE.name]]
-
-
-def _corrected(differences: dict[str, Difference]) -> dict[str, float]:
-    p_values = {name: found.p for name, found in differences.items()}
-    tasks = [name for name in differences if name not in MEANS]
-    return p_values | dict(zip(tasks, holm([p_values[name] for name in tasks]), strict=True))

@@ -18,7 +18,7 @@ from cite_megatron.tables.delimited import spreadsheet_text
 
 @dataclass(frozen=True)
 class Text:
-    role: Literal["title", "heading", "subheading", "finding", "noise", "warning", "note"]
+    role: Literal["title", "verdict", "heading", "subheading", "finding", "noise", "warning", "note"]
     text: str
     lead: str = ""  # the words before `text`, which the page stresses
 

@@ -69,6 +69,7 @@ def _study(folder: Path) -> _Described:
         result["values"] = values
         names = list(values)
         arm = f"{entry.arm}, fine-tuned" if entry.finetuned else entry.arm
+        arm += f", at {entry.share:.0%}" if entry.share < 1 else ""
         seed = "" if entry.seed is None else str(entry.seed)
         rows.append([arm, seed, *(label_of(name).figure(value) for name, value in values.items())])
     table = TextTable(["Arm", "Seed", *(label_of(name).title for name in names)], rows)
