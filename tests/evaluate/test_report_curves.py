@@ -87,10 +87,9 @@ def test_ranking_and_its_baselines_have_the_figures_of_scikit_learn_and_scipy(st
 
 
 def test_the_verdict_places_the_model_among_arms_and_baselines(study):
-    said = (study[0] / "report/summary.txt").read_text()
-    assert (
-        "is better than base and popularity, is worse than partners, and cannot be told from TF-IDF"
-        in summary
+    assert (study[0] / "report/summary.txt").read_text().splitlines()[1] == (
+        "On that measure, aware is better than base and popularity, is worse than partners, "
+        "and cannot be told from TF-IDF."
     )
 
 
