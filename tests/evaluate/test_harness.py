@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from cite_megatron.cli.app import main
 from cite_megatron.errors import CiteMegatronError, InputError
-from cite_megatron.evaluate.config import HELDOUT_TASKS, PAPER_TASKS, EvalConfig
+from cite_megatron.evaluate.config import PAPER_TASKS, EvalConfig
 from cite_megatron.evaluate.harness import evaluate_model
 from cite_megatron.evaluate.scorer import Scorer, choose_devices
 from cite_megatron.evaluate.scores import Scores
@@ -27,7 +27,12 @@ def config(task_data):
 
 def test_tasks_are_chosen_by_name_and_sized_by_part():
     assert EvalConfig().task_names == PAPER_TASKS
-    assert EvalConfig(probes="dataset").task_names == PAPER_TASKS + HELDOUT_TASKS
+    assert EvalConfig(probes="dataset").task_names == (
+        *PAPER_TASKS,
+        "heldout_pairs",
+        "two_hop",
+        "pair_probes",
+    )
     config = load_config(EvalConfig, overrides=["tasks=two_hop, PubMedQA,paper", "limit=7", "limits.paper=2"])
     assert config.task_names == (*PAPER_TASKS, "two_hop")
     assert (config.limit_of("medmcqa"), config.limit_of("two_hop")) == (2, 7)
