@@ -1,5 +1,6 @@
 """The ranking probe's questions, checked against the papers as they were written."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -76,9 +77,7 @@ def test_only_the_seed_and_the_papers_decide_the_questions(build):
 
 def test_candidates_are_written_as_in_training(build, papers):
     stored = build(template={"paper": "On: {abstract}"}, papers={"max_words": 3}).heldout_candidates()
-    plain = [
-        row for row in stored.to_pylist() if papers[row["id"]]["abstract"].replace(" ", "")[:-1].isalpha()
-    ]
+    plain = [row for row in stored.to_pylist() if re.fullmatch(r"[\w .]+", papers[row["id"]]["abstract"])]
     assert len(plain) > 50
     for row in plain:
         assert row["text"].split() == ["On:", *papers[row["id"]]["abstract"].split()[:2]]

@@ -27,12 +27,8 @@ def config(task_data):
 
 def test_tasks_are_chosen_by_name_and_sized_by_part():
     assert EvalConfig().task_names == PAPER_TASKS
-    assert EvalConfig(probes="dataset").task_names == (
-        *PAPER_TASKS,
-        "heldout_pairs",
-        "two_hop",
-        "pair_probes",
-    )
+    probes = ("heldout_pairs", "two_hop", "pair_probes")
+    assert EvalConfig(probes="dataset").task_names == PAPER_TASKS + probes
     config = load_config(EvalConfig, overrides=["tasks=two_hop, PubMedQA,paper", "limit=7", "limits.paper=2"])
     assert config.task_names == (*PAPER_TASKS, "two_hop")
     assert (config.limit_of("medmcqa"), config.limit_of("two_hop")) == (2, 7)

@@ -9,6 +9,7 @@ from sklearn.metrics import average_precision_score
 
 import cite_megatron as cm
 from cite_megatron.dataset.store.reader import Dataset
+from cite_megatron.dataset.template import Template
 from cite_megatron.evaluate.rankings import Rankings
 from cite_megatron.evaluate.scores import Scores, chance_precision, ranking_maps
 from tests.compatibility.make_fixtures import STORED
@@ -97,12 +98,9 @@ def test_a_dataset_without_questions_says_why(model, config, tmp_path):
 
 def test_the_baselines_on_real_abstracts(real_data, model, tmp_path):
     """scikit-learn alone, on all 3,240 possible queries, gives 0.795 and 0.522."""
-    cm.ingest(
-        [real_data / "hepth/papers.jsonl.gz"],
-        tmp_path / "corpus",
-        citations=[real_data / "hepth/citations.csv.gz"],
-    )
-    template = cm.Template(paper="{title} {abstract}")
+    hepth = real_data / "hepth"
+    cm.ingest([hepth / "papers.jsonl.gz"], tmp_path / "corpus", citations=[hepth / "citations.csv.gz"])
+    template = Template(paper="{title} {abstract}")
     config = cm.BuildConfig(tokenizer=model, pairs=20, heldout_from_year=2002, template=template)
     cm.build_dataset(tmp_path / "corpus", tmp_path / "data", config)
     rows = [query.known for query in Rankings.load(Dataset.open(tmp_path / "data"), [], None).queries]

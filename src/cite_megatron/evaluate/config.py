@@ -48,7 +48,7 @@ class Limits(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(Settings):
-    tasks: tuple[str, ...] = ()  # none: the paper's nine, and with `probes` the default ones of those
+    tasks: tuple[str, ...] = ()  # none: the paper's nine, and with `probes` three held-out tasks too
     text: tuple[str, ...] = ()  # files of texts or conversations, each of which gets a loss
     task_data: str | None = None  # a folder of the publishers' files; without it, the Hugging Face hub
     probes: str | None = None  # the dataset whose held-out papers make the held-out tasks

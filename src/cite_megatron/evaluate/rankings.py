@@ -30,7 +30,7 @@ class Rankings:
         """The first `limit` queries whose ids are not in `read`. They are stored in a random order."""
         from sklearn.feature_extraction.text import TfidfVectorizer
 
-        require_rankings(dataset)
+        _require_rankings(dataset)
         stored, read = dataset.heldout_rankings().to_pylist(), set(read)
         unread = [(number, row) for number, row in enumerate(stored) if row["query"] not in read]
         if not unread:
@@ -58,7 +58,7 @@ class Rankings:
         return fingerprint([self.template.recorded(), *map(asdict, self.queries)])
 
 
-def require_rankings(dataset: Dataset) -> None:
+def _require_rankings(dataset: Dataset) -> None:
     count = dataset.manifest.get("heldout", {}).get("rankings")
     if count is None:
         raise InputError(
@@ -68,6 +68,6 @@ def require_rankings(dataset: Dataset) -> None:
     if count == 0:
         raise InputError(
             f"{dataset.path}: has no questions for the task ranking, which needs a held-out paper that cites "
-            f"{CITED} training papers and has no link with {OTHERS} others; build it from more papers or "
-            "with more heldout_pairs, or choose other tasks"
+            f"{CITED} training papers and has no link with {OTHERS} others; build it with more heldout_pairs "
+            "or from more papers, or choose other tasks"
         )
