@@ -83,11 +83,14 @@ class Bag {
 template <class Visit>
 void for_each_bag(const Strings& texts, const Strings& headings, unsigned threads, Visit visit) {
   if (texts.size() != headings.size()) throw Error("texts and headings differ in number");
-  parallel_blocks((texts.size() + kBlockPapers - 1) / kBlockPapers, threads, [&](uint64_t block, unsigned) {
-    Bag bag;
-    const size_t end = std::min(texts.size(), (block + 1) * kBlockPapers);
-    for (size_t row = block * kBlockPapers; row < end; ++row) visit(row, bag.read(texts[row], headings[row]));
-  });
+  parallel_blocks((texts.size() + kBlockPapers - 1) / kBlockPapers, threads,
+                  [&](uint64_t block, unsigned worker) {
+                    Bag bag;
+                    const size_t end = std::min(texts.size(), (block + 1) * kBlockPapers);
+                    for (size_t row = block * kBlockPapers; row < end; ++row) {
+                      visit(row, bag.read(texts[row], headings[row]), worker);
+                    }
+                  });
 }
 
 float damped(uint32_t count) {
@@ -121,7 +124,7 @@ TermVectors::TermVectors(uint32_t papers, unsigned terms_per_paper, double headi
 void TermVectors::count(const Strings& texts, const Strings& headings, unsigned threads) {
   counted_papers_ += texts.size();
   rarity_.clear();
-  for_each_bag(texts, headings, threads, [&](size_t, std::span<const Bag::Item> bag) {
+  for_each_bag(texts, headings, threads, [&](size_t, std::span<const Bag::Item> bag, unsigned) {
     for (const auto& item : bag) {
       std::atomic_ref(papers_with_term_[item.term]).fetch_add(1, std::memory_order_relaxed);
     }
@@ -141,7 +144,15 @@ void TermVectors::add(uint32_t first_paper, const Strings& texts, const Strings&
           static_cast<float>(with ? rarity(with) : unseen) * (term & kHeadingBit ? heading_weight_ : 1);
     }
   }
-  for_each_bag(texts, headings, threads, [&](size_t row, std::span<const Bag::Item> bag) {
+  for_each_vector(texts, headings, threads, [&](size_t row, std::span<const uint32_t> vector, unsigned) {
+    std::ranges::copy(vector, entries_.begin() + (first_paper + row) * width_);
+  });
+}
+
+void TermVectors::for_each_vector(const Strings& texts, const Strings& headings, unsigned threads,
+                                  const Visit& visit) const {
+  if (rarity_.empty()) throw Error("no text has been added since the last count");
+  for_each_bag(texts, headings, threads, [&](size_t row, std::span<const Bag::Item> bag, unsigned worker) {
     thread_local std::vector<float> weights;
     thread_local std::vector<uint32_t> entries;
     weights.clear();
@@ -163,7 +174,7 @@ void TermVectors::add(uint32_t first_paper, const Strings& texts, const Strings&
     std::nth_element(begin, kept, entries.end(), std::greater());
     std::nth_element(begin, keys, kept, std::greater());
     std::sort(begin, keys, std::greater());
-    std::copy(begin, kept, entries_.begin() + (first_paper + row) * width_);
+    visit(row, {begin, kept}, worker);
   });
 }
 
@@ -204,7 +215,7 @@ std::vector<float> similarities(const TermVectors& vectors, std::span<const uint
                     for (size_t pair = block * kBlockPapers; pair < end; ++pair) {
                       probes[worker].load(vectors[pairs[2 * pair]]);
                       const auto similarity = probes[worker].similarity(vectors[pairs[2 * pair + 1]]);
-                      cosines[pair] = std::min(1.0f, static_cast<float>(similarity) / kUnitSimilarity);
+                      cosines[pair] = cosine_of(similarity);
                     }
                   });
   return cosines;

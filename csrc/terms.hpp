@@ -5,8 +5,10 @@
 // similarities exact and the same everywhere.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -22,6 +24,10 @@ inline constexpr unsigned kMostTerms = 256;
 
 constexpr uint32_t term_of(uint32_t entry) { return entry & (kTerms - 1); }
 constexpr uint32_t weight_of(uint32_t entry) { return entry >> kTermBits; }
+// Rounded weights can make a vector a little longer than one.
+constexpr float cosine_of(uint32_t similarity) {
+  return std::min(1.0f, static_cast<float>(similarity) / kUnitSimilarity);
+}
 
 // An Arrow string column: row i is bytes[bounds[i], bounds[i + 1]).
 class Strings {
@@ -44,6 +50,11 @@ class TermVectors {
 
   void count(const Strings& texts, const Strings& headings, unsigned threads);
   void add(uint32_t first_paper, const Strings& texts, const Strings& headings, unsigned threads);
+
+  // Weighs other texts as add() has weighed its own, and keeps none. A vector lasts for its visit only.
+  using Visit = std::function<void(size_t row, std::span<const uint32_t> vector, unsigned worker)>;
+  void for_each_vector(const Strings& texts, const Strings& headings, unsigned threads,
+                       const Visit& visit) const;
 
   uint32_t papers() const { return papers_; }
   // Unused entries, at the end, are zero.

@@ -32,7 +32,7 @@ from tests.train.tiny import write_tiny_model
 REPOSITORY = Path(__file__).parent.parent
 DOCS = REPOSITORY / "docs"
 MODELS = ("HuggingFaceTB/SmolLM2-135M", "meta-llama/Llama-3.2-3B-Instruct")
-RUN = ("evaluation.md", "study.md", "evidence.md", "configuration.md")
+RUN = ("evaluation.md", "scoring.md", "study.md", "evidence.md", "configuration.md")
 SMALL = {
     "eval": ["--limit=1", "--task-data=data/tasks", "fewshot=0"],
     "finetune": ["--steps=1", "--limit=2", "--task-data=data/tasks"],
@@ -151,6 +151,7 @@ def test_the_commands_of_these_pages_run(folder, monkeypatch):
     write_definitions(folder / "data/tasks", folder / "tasks", "my_")
     Path("tasks/my_medmcqa.yaml").rename("tasks/mine.yaml")
     Path("pairs.csv").write_text("first,second\n900000009,900000002\n")
+    Path("queries.csv").write_text("id\n900000009\n")
     Path("general.jsonl").write_text('{"text": "Rivers run to the sea."}')
     Path("chats.jsonl").write_text(
         '{"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]}'

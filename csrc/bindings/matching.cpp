@@ -1,6 +1,7 @@
-// cite_megatron._native.matching: term vectors and topic-matched pairs.
+// cite_megatron._native.matching: term vectors, topic-matched pairs and shortlists.
 #include "arrays.hpp"
 #include "matcher.hpp"
+#include "nearest.hpp"
 
 using namespace cite;
 using namespace cite::bindings;
@@ -41,4 +42,19 @@ PYBIND11_MODULE(matching, module) {
                                   view(avoided), {seed, tolerance, searches, threads, keep_first});
              }));
            });
+  py::class_<Nearest>(module, "Nearest")
+      .def(py::init([](const TermVectors& queries, const Array<int16_t>& last_years, uint32_t count,
+                       unsigned threads) {
+             return std::make_unique<Nearest>(queries, view(last_years), count, threads);
+           }),
+           py::keep_alive<1, 2>())
+      .def("offer",
+           [](Nearest& nearest, uint32_t first, const Column& texts, const Column& headings,
+              const Array<int16_t>& years) {
+             without_gil([&] { nearest.offer(first, strings(texts), strings(headings), view(years)); });
+           })
+      .def("of", [](const Nearest& nearest, uint32_t query) {
+        auto found = nearest.of(query);
+        return std::pair(to_numpy(std::move(found.papers)), to_numpy(std::move(found.cosines)));
+      });
 }

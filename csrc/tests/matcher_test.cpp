@@ -7,6 +7,7 @@
 #include <string>
 
 #include "check.hpp"
+#include "nearest.hpp"
 #include "rng.hpp"
 
 namespace {
@@ -26,7 +27,7 @@ struct Column {
 constexpr uint32_t kPapers = 1200;
 
 // Papers in four topics, and now and then one of arbitrary bytes or none.
-TermVectors random_vectors(unsigned threads) {
+std::pair<Column, Column> random_papers() {
   Rng rng(1, 0, 0);
   Column texts, headings;
   for (uint32_t paper = 0; paper < kPapers; ++paper) {
@@ -38,11 +39,38 @@ TermVectors random_vectors(unsigned threads) {
     texts.push(text);
     headings.push(paper % 3 ? "Humans\nTopic " + std::to_string(paper % 4) : "");
   }
+  return {texts, headings};
+}
+
+TermVectors random_vectors(unsigned threads) {
+  const auto [texts, headings] = random_papers();
   TermVectors vectors(kPapers, 24, 0.5);
   vectors.count(texts.view(), headings.view(), threads);
   vectors.add(0, texts.view(), headings.view(), threads);
   CHECK(refused([&] { vectors.add(1, texts.view(), headings.view(), threads); }));
   return vectors;
+}
+
+// Every paper is a query too, and each shortlist is that of comparing all pairs.
+void check_nearest(const TermVectors& vectors, uint32_t count, unsigned threads) {
+  const auto [texts, headings] = random_papers();
+  std::vector<int16_t> years;
+  for (uint32_t paper = 0; paper < kPapers; ++paper) years.push_back(paper % 7);
+  Nearest nearest(vectors, years, count, threads);
+  nearest.offer(0, texts.view(), headings.view(), years);
+  Probe probe;
+  for (uint32_t query = 0; query < kPapers; query += 5) {
+    probe.load(vectors[query]);
+    std::vector<std::pair<int64_t, uint32_t>> all;
+    for (uint32_t paper = 0; paper < kPapers; ++paper) {
+      const int64_t similarity = probe.similarity(vectors[paper]);
+      if (similarity && years[paper] <= years[query]) all.emplace_back(-similarity, paper);
+    }
+    std::ranges::sort(all);
+    all.resize(std::min<size_t>(all.size(), count));
+    CHECK(std::ranges::equal(nearest.of(query).papers, all, {}, {}, [](auto each) { return each.second; }));
+  }
+  CHECK(refused([&] { nearest.offer(0, texts.view(), headings.view(), {}); }));
 }
 
 }  // namespace
@@ -62,6 +90,9 @@ int main() {
   const auto vectors = random_vectors(3);
   const auto matched = match_pairs(vectors, graph, linked, allowed, {}, {.threads = 3});
   CHECK(matched == match_pairs(random_vectors(1), graph, linked, allowed, {}, {.threads = 1}));
+
+  check_nearest(vectors, 1, 1);
+  check_nearest(vectors, 30, 3);
 
   std::set<std::pair<uint32_t, uint32_t>> seen;
   for (size_t at = 0; at < matched.size(); at += 2) {

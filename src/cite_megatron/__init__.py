@@ -35,6 +35,7 @@ _MODULE_OF = {
     "EvalConfig": "evaluate.config",
     "evaluate_model": "evaluate.harness",
     "score_pairs": "evaluate.links.pairs",
+    "suggest_references": "evaluate.links.suggest",
     "Entry": "report.comparison",
     "write_report": "report.write",
     "StudyConfig": "study.config",

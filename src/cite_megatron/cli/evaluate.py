@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -122,10 +122,24 @@ def report(
 @commands.command()
 def score(
     model: Annotated[str, typer.Argument(help="A run, or its export.")],
-    pairs: Annotated[Path, typer.Argument(help="A table with the columns first and second.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new .csv or .tsv file.")],
+    table: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PAIRS | QUERIES",
+            help="A table with the columns first and second, or with --top one of abstracts or ids.",
+        ),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A new .csv or .tsv file. Without it, --top prints its table."),
+    ] = None,
     corpus: Annotated[
-        Path | None, typer.Option(help="The corpus, for a column that holds ids, not texts.")
+        Path | None, typer.Option(help="The corpus in which ids are looked up, and references sought.")
+    ] = None,
+    top: Annotated[int | None, typer.Option(help="Suggest this many references for each query.")] = None,
+    shortlist: Annotated[
+        int | None,
+        typer.Option(help="The model ranks this many similar papers. [default: 5 times --top, at least 100]"),
     ] = None,
     dataset: Annotated[
         Path | None, typer.Option(help="Use this dataset's template. [default: the model's own]")
@@ -134,17 +148,32 @@ def score(
     batch_tokens: Annotated[int | None, typer.Option(help="The most tokens in one forward pass.")] = None,
     workers: Annotated[int | None, typer.Option(help="Copies of the model. [default: one a GPU]")] = None,
 ) -> None:
-    """Add p_linked, the chance that one paper cites the other, to each row of a table of pairs."""
-    from cite_megatron.evaluate.links.pairs import score_pairs
+    """Give each pair of papers its chance of a citation, or with --top suggest references for abstracts."""
+    from cite_megatron.errors import SettingsError
 
-    score_pairs(
-        model,
-        pairs,
-        output,
-        corpus=corpus,
-        dataset=dataset,
-        dtype=dtype,
-        batch_tokens=batch_tokens,
-        workers=workers,
-    )
+    options: dict[str, Any] = {
+        "dataset": dataset,
+        "dtype": dtype,
+        "batch_tokens": batch_tokens,
+        "workers": workers,
+    }
+    if top is None:
+        if shortlist is not None:
+            raise SettingsError("--shortlist needs --top, the number of references to suggest")
+        if output is None:
+            raise SettingsError("give --output for the scored pairs, or --top to suggest references")
+        from cite_megatron.evaluate.links.pairs import score_pairs
+
+        score_pairs(model, table, output, corpus=corpus, **options)
+    else:
+        if corpus is None:
+            raise SettingsError("--top needs --corpus, the papers to suggest from")
+        from cite_megatron.evaluate.links.suggest import as_table, suggest_references
+        from cite_megatron.evaluate.links.tables import print_table
+
+        found = suggest_references(
+            model, table, output, corpus=corpus, top=top, shortlist=shortlist, **options
+        )
+        if output is None:
+            return print_table(as_table(found))
     print(output)

@@ -28,7 +28,7 @@ class Matcher:
         self._corpus, self._config, self._threads = corpus, config, threads
         self._vectors = TermVectors(corpus.papers, config.terms_per_paper, config.mesh_weight)
         shards = [shard for shard in corpus.shards if shard.papers]
-        counted = shards[:: max(1, corpus.papers // _RARITY_PAPERS)]
+        counted = rarity_shards(corpus)
         with progress("indexing topics", sum(shard.papers for shard in counted) + corpus.papers) as advance:
             for shard, texts, headings in read_ahead(_read, counted):
                 self._vectors.count(texts, headings, threads)
@@ -77,6 +77,10 @@ class Matcher:
             "kinds": {kind: _distribution(values) for kind, values in cosines.items()},
             "auc": {kind: round(_auc(cosines["linked"], cosines[kind]), 4) for kind in others},
         }
+
+
+def rarity_shards(corpus: Corpus) -> list[Shard]:
+    return [shard for shard in corpus.shards if shard.papers][:: max(1, corpus.papers // _RARITY_PAPERS)]
 
 
 def _distribution(cosines: NDArray[np.float32]) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from cite_megatron.dataset.sources import Sources, cut_to_words
 from cite_megatron.dataset.template import Template
 from cite_megatron.errors import InputError
 from cite_megatron.evaluate.config import EvalConfig
-from cite_megatron.evaluate.links.papers import look_like_ids, template_for
-from cite_megatron.evaluate.links.tables import P_LINKED, Rows, new_file, read_table, write_table
+from cite_megatron.evaluate.links.papers import look_like_ids, template_for, warn_of_cut_pairs
+from cite_megatron.evaluate.links.tables import P_LINKED, Rows, first_cells, new_file, read_table, write_table
 from cite_megatron.evaluate.origin import loadable_model
 from cite_megatron.evaluate.scorer import Scorer, choose_devices, job_size, require_finite, scorers
-from cite_megatron.progress import counted, log, progress
+from cite_megatron.progress import progress
 from cite_megatron.settings import from_dict
 from cite_megatron.tables.delimited import column_name
 
@@ -54,10 +54,7 @@ def score_pairs(
             require_finite((log_odds for log_odds, _ in done), model)
             found += done
             advance(len(done))
-    if cut := sum(shortened for _, shortened in found):
-        log.warning(
-            "%s did not fit the model's context, and their texts lost their ends", counted(cut, "pair")
-        )
+    warn_of_cut_pairs(sum(shortened for _, shortened in found))
     chances = expit([log_odds for log_odds, _ in found]).tolist()
     if file:
         rows = ([*cells, str(chance)] for (_, cells), chance in zip(table.rows, chances, strict=True))
@@ -75,8 +72,10 @@ class PairTable:
         table = cls(*read_table(file, _is_header, "the columns first and second"))
         names = list(map(column_name, table.header))
         if any(names.count(name) != 1 for name in _PAIR):
-            found = ", ".join(table.header)[:200] or "none"
-            raise InputError(f"{file}: needs the columns first and second, each once; it has {found}")
+            raise InputError(
+                f"{file}: needs the columns first and second, each once; it has "
+                f"{first_cells(table.header, table.rows)}. To get references for abstracts, give --top"
+            )
         if column_name(P_LINKED) in names:
             raise InputError(f"{file}: has a column {P_LINKED} already; rename or remove it")
         if not table.rows:

@@ -10,7 +10,7 @@ from cite_megatron.dataset.arms import ARMS
 from cite_megatron.dataset.store.reader import Dataset
 from cite_megatron.dataset.template import Template
 from cite_megatron.errors import InputError
-from cite_megatron.progress import log
+from cite_megatron.progress import counted, log
 from cite_megatron.reading import EARLIER_RELEASE, Reading, export_manifest
 from cite_megatron.settings import from_dict
 
@@ -34,6 +34,12 @@ def template_for(model: str, dataset: str | Path | None) -> Template:
         )
     log.warning("%s: was never trained on pairs, so the default template is used", model)
     return Template()
+
+
+def warn_of_cut_pairs(count: int) -> None:
+    if count:
+        pairs = counted(count, "pair")
+        log.warning("%s did not fit the model's context, and their texts lost their ends", pairs)
 
 
 def look_like_ids(cells: list[str]) -> np.ndarray:

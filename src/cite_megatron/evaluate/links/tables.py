@@ -5,13 +5,15 @@ import io
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from cite_megatron.errors import InputError, SettingsError
 from cite_megatron.folders.files import atomic_file
+from cite_megatron.progress import printable
 from cite_megatron.tables.delimited import Table, is_text
 from cite_megatron.tables.rows import IsHeader, Row, format_of, stream_rows
 from cite_megatron.tables.streams import Stream, open_streams
@@ -24,7 +26,7 @@ Rows = list[tuple[str, list[str]]]  # where each stands, for messages, and its c
 
 
 def read_table(file: Path, is_header: IsHeader, wanted: str) -> tuple[list[str], Rows]:
-    """The header and the rows. `wanted` names the columns, for a message."""
+    """The header, or nothing if no row is one, and the rows. `wanted` names the columns for a message."""
     if not file.is_file():
         raise InputError(f"{file}: no such file; give a table with {wanted}")
     with closing(open_streams(file)) as streams:
@@ -38,19 +40,30 @@ def read_table(file: Path, is_header: IsHeader, wanted: str) -> tuple[list[str],
     return header, rows
 
 
+def first_cells(header: list[str], rows: Rows) -> str:
+    """What a table has in place of the wanted columns, for a message."""
+    return printable(", ".join(header or (rows[0][1] if rows else ()))[:200]) or "none"
+
+
 def write_table(file: Path, rows: Iterable[Sequence[str]]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(new_file(file)) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
+        _write(stream, rows, delimiter="\t" if file.suffix.lower() == ".tsv" else ",")
+
+
+def print_table(rows: Iterable[Sequence[str]]) -> None:
+    _write(sys.stdout, ([*map(printable, cells)] for cells in rows), lineterminator="\n")
+
+
+def _write(stream: TextIO, rows: Iterable[Sequence[str]], **dialect: Any) -> None:
     def shown(cell: str) -> str:
         return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell.strip()) else cell
 
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_file(new_file(file)) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
-        delimiter = "\t" if file.suffix.lower() == ".tsv" else ","
-        plain = csv.writer(stream, delimiter=delimiter)
-        quoting = csv.writer(stream, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-        for cells in rows:
-            # A spreadsheet may also split at a semicolon, unless that stands within quotes.
-            writer = quoting if any(";" in cell for cell in cells) else plain
-            writer.writerow(map(shown, cells))
+    plain, quoting = csv.writer(stream, **dialect), csv.writer(stream, quoting=csv.QUOTE_ALL, **dialect)
+    for cells in rows:
+        # A spreadsheet may also split at a semicolon, unless that stands within quotes.
+        writer = quoting if any(";" in cell for cell in cells) else plain
+        writer.writerow(map(shown, cells))
 
 
 def new_file(file: Path) -> Path:
@@ -72,7 +85,10 @@ def _read(stream: Stream, is_header: IsHeader) -> tuple[list[str], Rows]:
 
     table = read(spelling=str.strip)
     if table.header is None:
-        return next((cells for _, cells in table.first_rows()), []), []
+        # Only a bare list is of any use without a header. Of anything else, a message shows the start.
+        start = table.first_rows()
+        found = start if any(any(cells[1:]) for _, cells in start) else table.rows()
+        return [], [(table.place(line), cells) for line, cells in found]
     # The spaces round a cell are the user's too. They are kept wherever that reads the row in the same way.
     untrimmed = read(trim=False, spelling=str, on_fault=lambda place, cause: None)
     as_typed = dict(untrimmed.rows())
