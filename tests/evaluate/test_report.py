@@ -189,7 +189,7 @@ def test_tf_idf_stands_beside_the_link_probes(tmp_path):
         assert float(rows[f"link_auc_{name}"]["value"]) == pytest.approx(expected)
         lines = markdown.partition("### Across")[2].splitlines()
         line = next(line for line in lines if line.startswith(f"| Link AUC, {name}"))
-        assert line.split("|")[-3].split()[0] == f"{expected:.3f}"
+        assert line.split("|")[-2].split()[0] == f"{expected:.3f}"
 
 
 def test_other_tasks_stand_apart_from_the_papers_mean(tmp_path):

@@ -124,7 +124,7 @@ def test_a_void_comparison_names_no_winner(control, reason, tmp_path):
 
 def test_with_no_control_nothing_is_put_down_to_citations(tmp_path):
     said = verdict_on(tmp_path, base=30, aware=70)
-    assert "aware is better than base:" in said[0] and "does not show that citations make a" in said[2]
+    assert "aware is better than base:" in said[0] and "does not show that citations matter" in said[2]
 
 
 def test_one_model_is_only_described(tmp_path):
@@ -189,12 +189,10 @@ def test_the_terminal_gets_what_the_report_opens_with_and_the_pages_path(tmp_pat
     printed = capsys.readouterr()
     sentences, rows, path = printed.out.split("\n\n")
     assert path == f"The page is {tmp_path}/report/report.html\n" and not printed.err
-    assert (tmp_path / "report/report.md").read_text().split("\n\n")[1:3] == [
-        sentences.replace("\n", " "),
-        rows,
-    ]
+    opening = sentences.splitlines()
+    assert (tmp_path / "report/report.md").read_text().split("\n\n")[1:5] == [*opening, rows]
     page = html.parse(tmp_path / "report/report.html")
-    assert page.xpath("//h1/following-sibling::*[1]/text()") == [sentences.replace("\n", " ")]
+    assert page.xpath("//h1/following-sibling::*[position() <= 3]/text()") == opening
     cells = [[cell.split()[:1] for cell in row.split("|")[1:-1]] for row in rows.splitlines()[2:]]
     assert cells == [
         [["base"], ["20.0"], ["−30.0"]],

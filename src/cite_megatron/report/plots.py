@@ -82,6 +82,7 @@ def scores(measures: MeasureSet) -> str:
         axes.set_yticks(range(len(arms)), arms)
         axes.set(title=_short(label.title), xlabel=_axis(label), ylim=(len(arms) - 0.4, -0.6))
         _legend(axes, _levels(axes.axvline, measures, name).items())
+        axes.autoscale_view()  # or a level at the edge would lie on the axis
 
     return _panels(1, 1.1 + 0.22 * len(measures.estimates), draw)
 
@@ -103,6 +104,7 @@ def curve(measures: MeasureSet) -> str:
             axes.fill_between(tokens, low, high, color=colours[arm], alpha=0.15, linewidth=0)
             axes.plot(tokens, values, color=colours[arm], linewidth=1.4, marker=".")
         levels.update(_levels(axes.axhline, measures, name))
+        axes.autoscale_view()
         axes.set(title=_short(label.title), xlabel="tokens", ylabel=_axis(label))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

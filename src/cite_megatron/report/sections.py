@@ -43,6 +43,7 @@ def measure_blocks(group: Comparison, measures: MeasureSet, training: Training) 
         caption = "Each measure against the tokens trained on, with 95% intervals."
         caption += " The base model stands at 0." if BASE in group.arms else ""
         caption += " Each point is the mean of an arm's seeds." if group.has_seeds else ""
+        caption += " Arms whose bands overlap may still differ, as the paired differences show more sharply."
         yield Figure("curve", plots.curve(measures), caption)
     if measures.contrasts:
         caption = "Paired differences with 95% intervals. A filled mark has a corrected p-value below 0.05."
@@ -86,13 +87,13 @@ def _finding(contrast: Contrast, headline: str, group: Comparison, training: Tra
     ):  # it is 0 where no question differs, which shows no power
         size = f"{label.figure(found.detectable)} {label.unit}"
         sentences.append(f"A true difference of {size} would be detected four times in five.")
-    for start, wanted in (("Better", BETTER), ("Worse", WORSE)):
+    for start, wanted in (("Among the other measures, it is better on", BETTER), ("It is worse on", WORSE)):
         others = [
             f"{label_of(name).title} ({label_of(name).figure(contrast.differences[name].value, signed=True)})"
             for name, each in standings.items()
             if each.relation == wanted and name not in MEANS
         ]
-        sentences += [f"{start} on: {'; '.join(others)}."] if others else []
+        sentences += [f"{start} {'; '.join(others)}."] if others else []
     lead = f"{label.title}, {contrast_name(contrast)}: "
     return Text("finding" if told else "noise", " ".join(sentences), lead)
 
@@ -120,6 +121,10 @@ def _scores_note(group: Comparison, measures: MeasureSet) -> str:
             sentences.append("Loss is in nats a token: a lower loss is better, and so is more loss saved.")
     if PLANTED_INFERRED in measures.questions:
         sentences.append("These facts are of a generated world.")
+    if measures.chance:
+        labelled = ((label_of(name), level) for name, level in measures.chance.items())
+        levels = (f"{label.score(level)} on {label.title}" for label, level in labelled)
+        sentences.append(f"Chance is {'; '.join(levels)}.")
     if group.has_seeds:
         sentences.append("± is the standard deviation between seeds, which the intervals include.")
         if any(len(members) == 2 for members in group.arms.values()):
@@ -141,14 +146,10 @@ def _scores_table(group: Comparison, measures: MeasureSet) -> TextTable:
     arms, headline = measures.estimates, measures.headline
     columns = [*arms.values(), *measures.baselines.values()]
     header = ["Measure", "Texts" if measures.title == OTHER_TEXT else "Questions", *arms, *measures.baselines]
-    header += ["chance"] if measures.chance else []
-    rows = []
-    for name, count in measures.questions.items():
-        label = label_of(name)
-        chance = [label.figure(measures.chance[name])] if name in measures.chance else []
-        rows.append(
-            [label.title, f"{count:,}", *(cell(label, found.get(name)) for found in columns), *chance]
-        )
+    rows = [
+        [label_of(name).title, f"{count:,}", *(cell(label_of(name), found.get(name)) for found in columns)]
+        for name, count in measures.questions.items()
+    ]
     if group.has_seeds:
         seeds = (", ".join(map(label_of(headline).figure, found[headline].seeds)) for found in arms.values())
         rows.append([f"{label_of(headline).title}, each seed", "", *seeds])

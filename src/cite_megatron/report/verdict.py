@@ -167,6 +167,6 @@ class Verdict:
         else:
             yield f"This allows for the choice of questions and for the spread of {seeds} seeds"
         if self._main and not self._controlled:
-            yield "with no unaware control for it, it does not show that citations make a difference"
+            yield "it sets no arm against an unaware control, so it does not show that citations matter"
         if self._measure in PLANTED_TASKS:
             yield "the world is generated, so it says nothing of real papers"

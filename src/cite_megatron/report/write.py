@@ -56,11 +56,8 @@ def write_report(
     warnings = sum(isinstance(block, Text) and block.role == "warning" for block in body)
     sentences = verdict.sentences(alone=len(groups) == 1, missing=missing, warnings=warnings)
     table = verdict.table()
-    blocks: list[Block] = [
-        Text("title", "Citation-aware training: results"),
-        Text("verdict", " ".join(sentences)),
-        table,
-    ]
+    blocks: list[Block] = [Text("title", "Citation-aware training: results")]
+    blocks += [*(Text("verdict", sentence) for sentence in sentences), table]
     if missing:
         left = f"{counted(len(missing), 'model')} still to score: {', '.join(missing)}"
         blocks.append(Text("warning", f"The study is unfinished, with {left}."))
