@@ -83,7 +83,8 @@ def test_an_interval_beyond_zero_that_the_correction_overrules_is_explained(tmp_
         made(tmp_path, arm, correct=first(right, "a") | first(50, "b") | first(50, "c"))
         for arm, right in (("unaware", 50), ("aware", 55))
     ]
-    said = verdict(tmp_path, entries)[0]
+    said, rest, _ = verdict(tmp_path, entries)
+    assert rest == "Of the 2 other measures, none shows aware clearly better or worse than unaware."
     assert "cannot be told from its control, unaware, once the number of comparisons is allowed for" in said
     assert "interval +" in said
     detectable = float(table(tmp_path / "report/differences.csv")[0]["detectable"])
@@ -99,7 +100,7 @@ def test_a_gain_on_the_headline_hides_no_loss_elsewhere(tmp_path):
     ]
     said = verdict(tmp_path, entries)
     assert "is better than" in said[0]
-    assert "2 other measures, it is clearly better than unaware on none and clearly worse on 1." in said[1]
+    assert "measures, aware is clearly better than unaware on none and clearly worse on 1." in said[1]
 
 
 @pytest.mark.parametrize(

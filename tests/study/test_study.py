@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -96,12 +97,13 @@ def test_an_unfinished_study_has_a_report_that_says_so(copy, study_file, monkeyp
     with pytest.raises(KeyboardInterrupt):
         steps_done(copy, study_file, "seeds=[0, 1]")
     app(["report", str(copy)], standalone_mode=False)
-    report = " ".join(capsys.readouterr().out.split())
+    assert "the study is unfinished" in capsys.readouterr().out
+    report = report_of(copy)
     assert "unfinished, with 1 model still to score: aware-seed1." in report
     assert "| unaware | 2 | 30 |" in report and "| aware | 1 | 30 |" in report
     steps_done(copy, study_file)
     app(["report", str(copy)], standalone_mode=False)
-    assert "unfinished" not in capsys.readouterr().out
+    assert "is unfinished" not in capsys.readouterr().out
 
 
 def test_no_file_of_the_users_is_lost_in_a_study(copy, study_file):
@@ -209,7 +211,7 @@ def test_adding_pubmedqa_trains_nothing_and_fine_tuning_gives_a_second_table(cop
     rescored = {"scores/base", "scores/unaware-seed0", "scores/aware-seed0"}
     finetuned = steps_of("base-seed0-finetuned", "aware-seed0-finetuned")
     assert steps_done(copy, study_file, *settings) == rescored | finetuned
-    assert "then fine-tuned" in report_of(copy).partition("Published figures")[0]
+    assert re.search("^## .*, then fine-tuned$", (copy / "report/report.md").read_text(), re.MULTILINE)
     assert "of unaware and aware took in none of the papers of these PubMedQA questions." in report_of(copy)
 
     (tasks / "another_task.jsonl").write_text("{}")

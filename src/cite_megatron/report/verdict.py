@@ -144,14 +144,16 @@ class Verdict:
         ]
         main, name = found[0]
         if len(found) == 1:
-            label = label_of(name)
-            yield f"on {label.phrase or label.title}, it {self._standing(main, name).relation} {main.second}"
+            label, relation = label_of(name), self._standing(main, name).relation
+            yield f"on {label.phrase or label.title}, {main.first} {relation} {main.second}"
             return
-        better, worse = (told.count(relation) or "none" for relation in (BETTER, WORSE))
-        yield (
-            f"of the {len(found)} other measures, it is clearly better than {main.second} on {better} "
-            f"and clearly worse on {worse}"
-        )
+        better, worse = told.count(BETTER), told.count(WORSE)
+        start = f"of the {len(found)} other measures,"
+        if better or worse:
+            counts = f"on {better or 'none'} and clearly worse on {worse or 'none'}"
+            yield f"{start} {main.first} is clearly better than {main.second} {counts}"
+        else:
+            yield f"{start} none shows {main.first} clearly better or worse than {main.second}"
 
     @property
     def _controlled(self) -> bool:
