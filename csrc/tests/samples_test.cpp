@@ -6,8 +6,10 @@
 
 #include "check.hpp"
 #include "edge_sampler.hpp"
+#include "group_packer.hpp"
 #include "non_edge_sampler.hpp"
 #include "packer.hpp"
+#include "partner_sampler.hpp"
 #include "rng.hpp"
 #include "splicer.hpp"
 #include "text_index.hpp"
@@ -177,9 +179,69 @@ void indexed_texts_stay_in_bounds() {
   }
 }
 
+void partners_agree_across_threads() {
+  Rng rng(9, 0, 0);
+  const Graph graph(20'000, 15, rng);
+  const Csr csr = graph.csr();
+  const auto links = sample_stars(csr, graph.allowed(), 9001, 4, 7, 4);
+  CHECK(links.size() == 9001 && links == sample_stars(csr, graph.allowed(), 9001, 4, 7, 1));
+  std::vector<uint32_t> firsts;
+  for (const auto [first, second, first_cites] : links) {
+    CHECK(first_cites ? csr.cites(first, second) : csr.cites(second, first));
+    CHECK(graph.flags[first] && graph.flags[second]);
+    firsts.push_back(first);
+  }
+  const auto strangers = sample_strangers(csr, firsts, graph.nodes, 7);
+  CHECK(strangers.size() == 2 * firsts.size());
+  for (size_t at = 0; at < firsts.size(); ++at) {
+    CHECK(strangers[2 * at] == firsts[at] && !csr.linked(firsts[at], strangers[2 * at + 1]));
+  }
+}
+
+void groups_fit_their_rows() {
+  Rng rng(10, 0, 0);
+  for (int round = 0; round < 200; ++round) {
+    std::vector<int32_t> lengths(rng.below(200)), beginnings, firsts;
+    std::vector<uint32_t> order(lengths.size());
+    std::iota(order.begin(), order.end(), 0);
+    for (int32_t& length : lengths) {
+      length = 1 + rng.below(60);
+      beginnings.push_back(rng.below(70));
+      firsts.push_back(firsts.size() / (1 + round % 13));
+    }
+    const auto [rows, borrowed] = pack_groups(lengths, beginnings, firsts, order, 8, 60 + round, round);
+    CHECK(std::ranges::is_permutation(rows.order, order));
+    for (size_t row = 0; row + 1 < rows.bounds.size(); ++row) {
+      int32_t tokens = 0;
+      for (int64_t at = rows.bounds[row]; at < rows.bounds[row + 1]; ++at) {
+        tokens += lengths[rows.order[at]] - borrowed[at];
+      }
+      CHECK(tokens > 0 && tokens <= 60 + round && borrowed[rows.bounds[row]] == 0);
+    }
+  }
+}
+
+void common_starts_are_skipped() {
+  const std::string tokens = "abcdabcx";
+  const std::vector<std::span<const std::byte>> pools{std::as_bytes(std::span(tokens))};
+  const std::vector<int64_t> addresses{0, 2, 4, 5};
+  const std::vector<int32_t> lengths{2, 2, 1, 3}, others{0, 0};
+  const Splicer splicer(pools, 1, addresses, lengths, 2);
+  CHECK(splicer.common_starts(splicer, others) == std::vector<int32_t>{4, 3});
+  const std::vector<uint32_t> samples{0, 1};
+  std::string out(5, ' ');
+  const auto bytes = std::as_writable_bytes(std::span(out));
+  CHECK(splicer.splice(samples, bytes, 1, std::vector<int32_t>{0, 3}) == 5 && out == "abcdx");
+  CHECK(refused([&] { splicer.splice(samples, bytes, 1, std::vector<int32_t>{0, 5}); }));
+  CHECK(refused([&] { splicer.common_starts(splicer, std::vector<int32_t>{0, 2}); }));
+}
+
 }  // namespace
 
 int main() {
+  partners_agree_across_threads();
+  groups_fit_their_rows();
+  common_starts_are_skipped();
   chains_agree_across_threads();
   indexed_texts_stay_in_bounds();
   samplers_agree_across_threads();

@@ -45,6 +45,9 @@ MATCHED = Arm(
 PASSAGES = Arm(
     "passages", "a citing passage with the cited abstract", variant_of=AWARE, settings={"form": "passages"}
 )
+PARTNERS = Arm(
+    "partners", "pairs of which up to eight share a first paper", variant_of=AWARE, settings={"partners": 8}
+)
 
-ARMS = {arm.name: arm for arm in (AWARE, UNAWARE, UNLABELLED, TOPICAL, MATCHED, PASSAGES)}
+ARMS = {arm.name: arm for arm in (AWARE, UNAWARE, UNLABELLED, TOPICAL, MATCHED, PASSAGES, PARTNERS)}
 PAPER_ARMS = (UNAWARE, AWARE)  # the control and the treatment of the method's paper

@@ -39,6 +39,7 @@ from cite_megatron.dataset.tokens.composer import Composer
 from cite_megatron.dataset.tokens.encoder import Encoder, import_fast_library
 from cite_megatron.dataset.tokens.reference import Reference
 from cite_megatron.dataset.tokens.samples import KINDS, LINKED, Samples, Split, find_fault
+from cite_megatron.dataset.tokens.sharing import SharingSplit
 from cite_megatron.dataset.tokens.texts import WHOLE, Texts
 from cite_megatron.dataset.tokens.tokenizer import Tokenizer, loading_tokenizer
 from cite_megatron.errors import UnsupportedError
@@ -154,10 +155,9 @@ def _write(opened: _Opened, config: BuildConfig, folder: Path, output: Path, sch
             plan = demand.plan(pairs, output)
             plan = with_matches(plan, draws, config) if config.matches else plan
             composed = _compose_exactly(plan, sources, encoder, reference, config, folder, threads, scheduler)
-            lengths = composed.training.aware.runs.sample_lengths()
-            if lengths.sum(dtype=np.int64) >= tokens:
+            if (found := composed.training.tokens) >= tokens:
                 break
-            pairs = max(pairs + 1, math.ceil(tokens / lengths.mean()))
+            pairs = max(pairs + 1, math.ceil(tokens / (found / len(composed.training.aware))))
         spans = {name: samples.label_spans(reference) for name, samples in composed.arms.items()}
 
     texts = composed.composer.texts
@@ -221,7 +221,8 @@ def _compose_exactly(
 def _compose(plan: PairPlan, composer: Composer, cache: TokenCache, config: BuildConfig) -> _Composed:
     parts = plan.training, plan.scored.pairs, plan.watched.pairs
     slots = composer.texts.load([pairs.all() for pairs in parts], cache)
-    training, scored, watched = (Split(composer, *each, config) for each in zip(parts, slots, strict=True))
+    training = (SharingSplit if config.partners > 1 else Split)(composer, parts[0], slots[0], config)
+    scored, watched = (Split(composer, *each, config) for each in zip(parts[1:], slots[1:], strict=True))
     if config.tokens is not None:
         training.trim(int(config.tokens), config.linked_share)
     arms: dict[str, Samples] = {arm.name: training.arm(arm) for arm in config.written_arms}
@@ -239,7 +240,9 @@ def _writing_arms(
 
     def write(name: str) -> None:
         samples = arms[name]
-        order = writer.write_rows(name, texts.pools, samples.runs, threads // at_once, advance)
+        order = writer.write_rows(
+            name, texts.pools, samples.runs, threads // at_once, advance, samples.layout
+        )
         writer.write_table(name, samples.table(order))
         if spans[name] is not None:
             writer.write_numbers(f"{name}.{LABEL_SPANS}", spans[name][order])

@@ -55,6 +55,7 @@ class BuildConfig(Settings):
     arms: tuple[str, ...] = (AWARE.name, UNAWARE.name)
     form: Form = "abstracts"
     papers_per_sample: Annotated[int, Range(2, len(PLACES))] = 2
+    partners: Annotated[int, Range(1, 64)] = 1
     linked_share: Share = 0.5
     negatives: Negatives = "uniform"
     damping: Annotated[float, Range(0, 2)] = 0.0
@@ -83,6 +84,8 @@ class BuildConfig(Settings):
             raise SettingsError("unknown setting template.max_words; did you mean papers.max_words?")
         if self.negatives == "matched" and self.linked_share == 0:
             raise SettingsError("matched negatives are matched to linked pairs; raise linked_share")
+        if self.partners > 1 and self.linked_share == 0:
+            raise SettingsError("partners are drawn for papers that have linked ones; raise linked_share")
         if self.form == "passages" and (self.matches or self.template.linked_reverse):
             raise SettingsError(
                 "form=passages has no matched pairs, topical arm or linked_reverse; use form=abstracts"
@@ -91,6 +94,8 @@ class BuildConfig(Settings):
             raise SettingsError(
                 "chains have no matched pairs, topical arm or passage form; set papers_per_sample=2"
             )
+        if self.partners > 1 and (self.papers_per_sample > 2 or self.form == "passages" or self.damping):
+            raise SettingsError("partners do not combine with chains, passages or damping; set partners=1")
 
     @classmethod
     def of_manifest(cls, manifest: Mapping[str, Any]) -> "BuildConfig":
@@ -120,7 +125,8 @@ class BuildConfig(Settings):
 
     def recorded(self) -> dict[str, Any]:
         """The settings that can change a dataset, as its manifest holds them."""
-        values = without_defaults(to_dict(self), BuildConfig, "papers_per_sample", "heldout_from_year")
+        later = "papers_per_sample", "partners", "heldout_from_year"
+        values = without_defaults(to_dict(self), BuildConfig, *later)
         del values["cache"]
         values["papers"] = without_defaults(values["papers"], PaperFilter, "max_words")
         values["template"] = self.template.recorded()

@@ -1,5 +1,6 @@
 """Writes a dataset's samples for other trainers: as text, or as rows for Megatron's `GPTDataset`."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from cite_megatron._native.samples import pack_rows
 from cite_megatron.dataset.store.reader import Dataset, Index, stem
 from cite_megatron.dataset.tokens.tokenizer import RULES
 from cite_megatron.errors import InputError, UnsupportedError
@@ -45,15 +47,11 @@ def _write_text(dataset: Dataset, arm: str, heldout: bool, prefix: Path) -> Iter
     """Without the beginning and end tokens, which a trainer adds in its own way."""
     dataset.checked(RULES)
     decode, begin = dataset.tokenizer.reference.library().decode_batch, len(dataset.tokenizer.begin_ids)
-    tokens, offsets = dataset.tokens(arm, heldout), dataset.index(arm, heldout).token_offsets()
-    table = dataset.samples(arm, heldout)
+    stored, table = dataset.whole_samples(arm, heldout), dataset.samples(arm, heldout)
+    numbers = range(len(stored.lengths))
     with naming(file := prefix.with_suffix(".jsonl")), file.open("w", encoding="utf-8") as stream:
-        for first in range(0, len(offsets) - 1, _CHUNK):
-            bounds = offsets[first : first + _CHUNK + 1]
-            ids = [
-                tokens[start + begin : end - 1].tolist()
-                for start, end in zip(bounds, bounds[1:], strict=False)
-            ]
+        for first in numbers[::_CHUNK]:
+            ids = [stored[number][begin:-1].tolist() for number in numbers[first : first + _CHUNK]]
             facts = [{}] * len(ids) if table is None else table.slice(first, _CHUNK).to_pylist()
             for text, fact in zip(decode(ids, skip_special_tokens=False), facts, strict=True):
                 named = {key: value for key, value in fact.items() if not key.endswith("_bytes")}
@@ -63,12 +61,21 @@ def _write_text(dataset: Dataset, arm: str, heldout: bool, prefix: Path) -> Iter
 
 def _write_rows(dataset: Dataset, arm: str, heldout: bool, prefix: Path) -> Iterator[int]:
     """Each row is one document of exactly `row_tokens`, filled up with the end-of-text token."""
-    index, tokens, width = dataset.index(arm, heldout), dataset.tokens(arm, heldout), dataset.row_tokens
-    starts, rows = index.token_offsets()[index.bounds], len(index.bounds) - 1
-    Index(index.dtype, np.full(rows, width), np.arange(rows + 1)).write(prefix.with_suffix(".idx"))
+    index, stored, width = (
+        dataset.index(arm, heldout),
+        dataset.whole_samples(arm, heldout),
+        dataset.row_tokens,
+    )
+    order, bounds = np.arange(len(index.lengths)), index.bounds
+    if dataset.borrowed(arm, heldout) is not None:  # other trainers share nothing, so they get whole pairs
+        order, bounds = pack_rows(stored.lengths, width, dataset.manifest["settings"]["seed"])
+    Index(index.dtype, np.full(len(bounds) - 1, width), np.arange(len(bounds))).write(
+        prefix.with_suffix(".idx")
+    )
     with naming(file := prefix.with_suffix(".bin")), file.open("wb") as stream:
         padding = np.full(width, dataset.tokenizer.end_id, index.dtype)
-        for start, end, samples in zip(starts, starts[1:], np.diff(index.bounds), strict=False):
-            stream.write(tokens[start:end].data)
-            stream.write(padding[end - start :].data)
-            yield int(samples)
+        for start, end in itertools.pairwise(bounds):
+            tokens = np.concatenate([stored[number] for number in order[start:end].tolist()])
+            stream.write(tokens.data)
+            stream.write(padding[len(tokens) :].data)
+            yield int(end - start)

@@ -43,6 +43,13 @@ def summary_text(manifest: dict[str, Any]) -> str:
         )
     tokenizer = manifest["tokenizer"]["name"]
     lines.append(f"rows of {manifest['row_tokens']:,} tokens ({manifest['dtype']}), tokenizer {tokenizer}")
+    for name, arm in manifest["arms"].items():
+        if "groups" in arm:
+            gain = 1 + arm["borrowed_tokens"] / arm["tokens"]
+            lines.append(
+                f"{name}: a first paper is read once for {arm['samples'] / arm['groups']:.1f} partners, "
+                f"which gives {gain:.2f} times the pairs for each token"
+            )
     if "training" in manifest:
         training, heldout, settings = manifest["training"], manifest["heldout"], manifest["settings"]
         drawn = f"chains of {size}" if (size := settings.get("papers_per_sample")) else "pairs"
@@ -65,15 +72,15 @@ def summary_text(manifest: dict[str, Any]) -> str:
 
 def _look_inside(dataset: Dataset, arm: str, count: int) -> dict[str, Any]:
     """Rows are shuffled, so the first samples are as good as any."""
-    index, tokens = dataset.index(arm), dataset.tokens(arm)
-    lengths = np.percentile(index.lengths, list(_PERCENTILES.values()), method="nearest").tolist()
+    stored = dataset.whole_samples(arm)
+    lengths = np.percentile(stored.lengths, list(_PERCENTILES.values()), method="nearest").tolist()
     examples = []
-    if count := min(count, len(index.lengths)):
+    if count := min(count, len(stored.lengths)):
         dataset.checked(RULES)
-        table, offsets = dataset.samples(arm), index.token_offsets()
+        table = dataset.samples(arm)
         facts = [{}] * count if table is None else table.slice(0, count).to_pylist()
         for number, fact in enumerate(facts):
-            ids = tokens[offsets[number] : offsets[number + 1]].tolist()
+            ids = stored[number].tolist()
             examples.append({**fact, "tokens": len(ids), "text": _decoded(dataset.tokenizer, ids)})
     return {"sample_tokens": dict(zip(_PERCENTILES, lengths, strict=True)), "examples": examples}
 

@@ -106,7 +106,9 @@ class Demand:
                 samples = [template.chain(texts[at : at + size], label) for at in range(0, len(texts), size)]
                 lengths = [min(len(ids), config.row_tokens) for ids in self._encoder.sample_ids(samples)]
                 mean += share * float(np.mean(lengths))
-        return mean
+        # A first paper is about half of a pair, and a group has as many partners as its row has room for.
+        partners = min(config.partners, max(1, 2 * config.row_tokens / max(mean, 1) - 1))
+        return mean if config.partners == 1 else mean * (1 + 1 / partners) / 2
 
 
 def _allocatable_bytes() -> float:

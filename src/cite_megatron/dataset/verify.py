@@ -17,7 +17,7 @@ from cite_megatron.dataset.config import BuildConfig
 from cite_megatron.dataset.pairs.eligible import divide_by_time, filter_papers
 from cite_megatron.dataset.pairs.heldout import mask_of
 from cite_megatron.dataset.sources import Inputs, Sources, open_corpus
-from cite_megatron.dataset.store.reader import HELDOUT, LABEL_SPANS, Dataset, stem
+from cite_megatron.dataset.store.reader import BORROWED, HELDOUT, LABEL_SPANS, Dataset, stem
 from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.encoder import find_labels
 from cite_megatron.dataset.tokens.samples import spread
@@ -40,6 +40,7 @@ class _Listed:
     papers: np.ndarray
     sources: np.ndarray
     kept_bytes: np.ndarray
+    borrowed: np.ndarray | None
 
     def require(self, right: ArrayLike, fault: str) -> None:
         _require(self.file, right, f"sample {{}} {fault}")
@@ -48,7 +49,11 @@ class _Listed:
         return np.array(pc.equal(self.table[column].cast(pa.string()), value))
 
     def texts(self) -> np.ndarray:
-        return np.sort(self.sources << 31 | self.kept_bytes + 1, axis=None)
+        """Each as often as training computes it."""
+        texts = self.sources << 31 | self.kept_bytes + 1
+        if self.borrowed is not None:
+            texts = np.append(texts[self.borrowed == 0, 0], texts[:, 1])
+        return np.sort(texts, axis=None)
 
 
 def verify_dataset(
@@ -139,6 +144,13 @@ def _check_rows(dataset: Dataset, arm: str, heldout: bool) -> None:
         raise _fault(file, "does not cover its .bin")
     row_tokens = np.diff(offsets[index.bounds])
     _require(file, (row_tokens > 0) & (row_tokens <= dataset.row_tokens), "row {} is empty or too long")
+    if (borrowed := dataset.borrowed(arm, heldout)) is not None:
+        file = file.with_suffix(f".{BORROWED}")
+        if len(borrowed) != len(index.lengths):
+            raise _fault(file, "does not list the samples of its .idx")
+        _require(file, borrowed[index.bounds[:-1]] == 0, "row {} borrows tokens from another row")
+        leads = np.flatnonzero(borrowed == 0)[np.cumsum(borrowed == 0) - 1]
+        _require(file, (borrowed >= 0) & (borrowed <= index.lengths[leads]), "sample {} borrows too much")
 
 
 def _read_listed(dataset: Dataset, sources: Sources, arm: Arm, heldout: bool) -> _Listed:
@@ -151,9 +163,8 @@ def _read_listed(dataset: Dataset, sources: Sources, arm: Arm, heldout: bool) ->
     if "passage" in table.column_names:
         passages = table["passage"].fill_null(-1).to_numpy()
         numbers[passages >= 0, 0] = passages[passages >= 0] + sources.corpus.papers
-    listed = _Listed(
-        arm, heldout, dataset.path / f"{stem(arm.name, heldout)}.parquet", table, papers, numbers, kept
-    )
+    file = dataset.path / f"{stem(arm.name, heldout)}.parquet"
+    listed = _Listed(arm, heldout, file, table, papers, numbers, kept, dataset.borrowed(arm.name, heldout))
     if len(table) != len(dataset.index(arm.name, heldout).lengths):
         raise _fault(listed.file, "does not list the samples of its .idx")
     listed.require((papers >= 0).all(axis=1), "names a paper that the corpus lacks")
@@ -191,7 +202,7 @@ def _check_labels(dataset: Dataset, sources: Sources, listed: _Listed, repeats: 
 
 def _check_tokens(dataset: Dataset, sources: Sources, listed: _Listed, samples: int | None) -> int:
     tokenizer, part = dataset.tokenizer, (listed.arm.name, listed.heldout)
-    tokens, offsets = dataset.tokens(*part), dataset.index(*part).token_offsets()
+    stored = dataset.whole_samples(*part)
     spans = (
         dataset.label_spans(*part) if f"{stem(*part)}.{LABEL_SPANS}" in dataset.manifest["files"] else None
     )
@@ -217,7 +228,7 @@ def _check_tokens(dataset: Dataset, sources: Sources, listed: _Listed, samples: 
             for number, ids in zip(
                 numbers, map(tokenizer.sample, tokenizer.reference.ids(texts)), strict=True
             ):
-                right[number] = np.array_equal(tokens[offsets[number] : offsets[number + 1]], ids)
+                right[number] = np.array_equal(stored[number], ids)
             advance(len(numbers))
     listed.require(right, "does not have the ids of its text")
     listed.require(placed, "does not have its labels where the dataset says")

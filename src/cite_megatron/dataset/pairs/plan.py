@@ -21,6 +21,7 @@ from cite_megatron.dataset.pairs.draws import (
 from cite_megatron.dataset.pairs.eligible import divide_by_time
 from cite_megatron.dataset.pairs.heldout import MAX_SHARE, choose_heldout, mask_of
 from cite_megatron.dataset.pairs.matching import Matcher
+from cite_megatron.dataset.pairs.partners import draw_stars, draw_strangers, in_proportion
 from cite_megatron.errors import InputError, SettingsError
 from cite_megatron.progress import log
 
@@ -95,11 +96,17 @@ def _draw_training(draws: Draws, allowed: np.ndarray, config: BuildConfig, pairs
     needed, wanted = linked_count(pairs, share), linked_count(pairs + spare, share)
     if needed > corpus.edges > _COUNTABLE_EDGES and not config.repeats and draws.form == "abstracts":
         raise TooFewLinks(corpus.edges, needed)
-    linked = draws.linked(allowed, max(wanted, 1), subseed(config.seed, "linked"), config.damping)
+    shares_firsts = config.partners > 1 and wanted > 0
+    if shares_firsts:
+        linked = draw_stars(draws, allowed, wanted, config)
+    else:
+        linked = draws.linked(allowed, max(wanted, 1), subseed(config.seed, "linked"), config.damping)
     if len(linked) == 0:
         raise _Shortage(_no_links_message(draws, allowed, config))
     if len(linked) < needed and not config.repeats:
         raise TooFewLinks(len(linked), needed)
+    if shares_firsts:
+        return _with_strangers(draws, allowed, config, linked, wanted, pairs + spare)
     negatives = draws.unlinked(allowed, pairs + spare - wanted, subseed(config.seed, "unlinked"))
     if len(negatives) < (min(pairs - needed, 1) if config.repeats else pairs - needed):
         advice = "ask for fewer pairs or set repeats=true" if len(negatives) else "add papers to the corpus"
@@ -110,6 +117,22 @@ def _draw_training(draws: Draws, allowed: np.ndarray, config: BuildConfig, pairs
     if config.repeats:
         linked, negatives = repeated(linked, wanted), repeated(negatives, pairs + spare - wanted)
     return _tossed(draws, linked[:wanted], negatives, subseed(config.seed, "coins"))
+
+
+def _with_strangers(
+    draws: Draws, allowed: np.ndarray, config: BuildConfig, stars: np.ndarray, wanted: int, pairs: int
+) -> Pairs:
+    """`stars` are the `wanted` linked ones of so many pairs, or all that there are."""
+    stars = repeated(stars, wanted) if config.repeats else stars
+    count = (pairs - wanted) * len(stars) // wanted
+    firsts = in_proportion(stars, count, config.repeats)[:, 0]
+    negatives = draw_strangers(draws, allowed, firsts, config)
+    if len(negatives) < len(firsts):
+        raise _Shortage(
+            f"{draws.corpus.path}: the graph is too dense for partners: some papers are linked with "
+            "most others; ask for fewer pairs, raise linked_share, or set partners=1"
+        )
+    return Pairs(stars[:, :2], stars[:, 2] == 1, repeated(negatives, count))
 
 
 def _draw_heldout(draws: Draws, papers: np.ndarray, config: BuildConfig) -> HeldOut:
@@ -136,9 +159,12 @@ def with_matches(plan: PairPlan, draws: Draws, config: BuildConfig) -> PairPlan:
             return NO_PAIRS
         if len(pairs.linked) == 0:
             raise SettingsError("there is no linked pair to match; raise pairs or linked_share")
-        distinct = min(count, draws.corpus.edges) if config.repeats else count
-        linked = repeated(pairs.linked, distinct).astype(np.uint32)
-        matched = matcher.match(linked, papers, subseed(config.seed, purpose), avoid.astype(np.uint32))
+        if keep_first := config.partners > 1 and papers is plan.allowed:  # held-out pairs have no partners
+            linked = in_proportion(pairs.linked, count, config.repeats)
+        else:
+            linked = repeated(pairs.linked, min(count, draws.corpus.edges) if config.repeats else count)
+        seed = subseed(config.seed, purpose)
+        matched = matcher.match(linked.astype(np.uint32), papers, seed, avoid.astype(np.uint32), keep_first)
         return repeated(matched.astype(np.int64), count)
 
     def rematched(share: HeldOut) -> HeldOut:

@@ -28,6 +28,7 @@ Item = TypeVar("Item")
 _ALWAYS_READ_BYTES = 256 << 20
 
 LABEL_SPANS = "label_spans"  # the suffix of the file that `Dataset.label_spans` reads
+BORROWED = "borrowed"  # likewise
 HELDOUT = "heldout"
 WATCHED = "watched"  # the held-out papers that training measures itself on, and that are never scored
 HELDOUT_PAPERS = pa.schema({"id": pa.string(), "title": pa.string(), "text": pa.string()})
@@ -95,6 +96,20 @@ class Index:
             np.frombuffer(data, "<i4", samples, _HEADER.size),
             np.frombuffer(data, "<i8", bounds, _HEADER.size + 12 * samples),
         )
+
+
+class WholeSamples:
+    """An arm's samples in file order, each with the tokens that it borrows."""
+
+    def __init__(self, tokens: np.ndarray, index: Index, borrowed: np.ndarray | None) -> None:
+        self._tokens, self._offsets = np.asarray(tokens), index.token_offsets()
+        self._borrowed = np.zeros_like(index.lengths) if borrowed is None else borrowed
+        self._leads = np.maximum.accumulate(np.where(self._borrowed == 0, self._offsets[:-1], 0))
+        self.lengths = index.lengths + self._borrowed
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        own, lead = self._tokens[self._offsets[number] : self._offsets[number + 1]], self._leads[number]
+        return np.append(self._tokens[lead : lead + count], own) if (count := self._borrowed[number]) else own
 
 
 def stem(arm: str, heldout: bool) -> str:
@@ -170,14 +185,23 @@ class Dataset:
 
     def loss_starts(self, arm: str, heldout: bool = False) -> np.ndarray | None:
         """For each sample, the index of the first token that is a target. None: all are."""
-        name = f"{self._stem(arm, heldout)}.loss_starts"
-        return np.fromfile(self.checked(name), "<i4") if name in self.manifest["files"] else None
+        return self._numbers(f"{self._stem(arm, heldout)}.loss_starts")
+
+    def borrowed(self, arm: str, heldout: bool = False) -> np.ndarray | None:
+        """For each sample, how many tokens go before its stored ones. None: the arm has no partners.
+
+        They are the first of its lead, which is the last sample before it that borrows none.
+        """
+        return self._numbers(f"{self._stem(arm, heldout)}.{BORROWED}")
+
+    def whole_samples(self, arm: str, heldout: bool = False) -> WholeSamples:
+        return WholeSamples(self.tokens(arm, heldout), self.index(arm, heldout), self.borrowed(arm, heldout))
 
     def label_spans(self, arm: str, heldout: bool = False) -> np.ndarray:
-        """[sample, label, (start, stop)]: where the labels' tokens lie within each sample, in file order."""
-        lengths, name = self.index(arm, heldout).lengths, f"{stem(arm, heldout)}.{LABEL_SPANS}"
-        if name in self.manifest["files"]:
-            return np.fromfile(self.checked(name), "<i4").reshape(len(lengths), -1, 2)
+        """[sample, label, (start, stop)]: where the labels lie in each whole sample, in file order."""
+        lengths = self.index(arm, heldout).lengths
+        if (spans := self._numbers(f"{stem(arm, heldout)}.{LABEL_SPANS}")) is not None:
+            return spans.reshape(len(lengths), -1, 2)
         table = f"{stem(arm, heldout)}.parquet"
         columns = pq.read_schema(self.checked(table)).names if table in self.manifest["files"] else []
         if "label" not in columns:
@@ -252,6 +276,9 @@ class Dataset:
         if arm not in self.arms:
             raise InputError(f"{self.path}: has no arm {arm!r}; its arms are {', '.join(self.arms)}")
         return stem(arm, heldout)
+
+    def _numbers(self, name: str) -> np.ndarray | None:
+        return np.fromfile(self.checked(name), "<i4") if name in self.manifest["files"] else None
 
     def _scored(self) -> np.ndarray:
         papers = self._heldout_table("papers", HELDOUT_PAPERS)

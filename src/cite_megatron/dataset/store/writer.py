@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cite_megatron._native.samples import Splicer, pack_rows
-from cite_megatron.dataset.store.reader import HELDOUT, Index, stem
-from cite_megatron.dataset.tokens.texts import Pools, Runs
+from cite_megatron.dataset.store.reader import BORROWED, HELDOUT, Index, stem
+from cite_megatron.dataset.tokens.texts import Layout, Pools, Runs
 from cite_megatron.dataset.tokens.tokenizer import RULES, Tokenizer, load_tokenizer
 from cite_megatron.errors import InputError
 from cite_megatron.folders.digests import checksum, fingerprint, new_checksum
@@ -42,14 +42,20 @@ class DatasetWriter:
         samples: Runs,
         threads: int = 1,
         advance: Callable[[int], None] = lambda samples: None,
+        layout: Layout | None = None,
     ) -> np.ndarray:
-        """Packs the samples, and returns which of them stands at each place of the file."""
+        """Packs the samples unless they have a `layout`, and returns which is at each place."""
         lengths = samples.sample_lengths()
-        order, bounds = pack_rows(lengths, self.row_tokens, self.seed)
-        index = Index(self.tokenizer.dtype, lengths[order], bounds)
+        layout = layout or Layout(*pack_rows(lengths, self.row_tokens, self.seed))
+        order, lengths = layout.order, lengths[layout.order]
+        longest = int(lengths.max())
+        if layout.borrowed is not None:
+            lengths -= layout.borrowed
+            self.write_numbers(f"{name}.{BORROWED}", layout.borrowed)
+        index = Index(self.tokenizer.dtype, lengths, layout.bounds)
         index.write(self.path(f"{name}.idx"))
         self._checksums[f"{name}.bin"] = write_tokens(
-            self.path(f"{name}.bin"), pools.splicer(samples), order, index, threads, advance
+            self.path(f"{name}.bin"), pools.splicer(samples), layout, index, threads, advance
         )
         tokens, rows = int(index.lengths.sum(dtype=np.int64)), len(index.bounds) - 1
         self.counts[name] = {
@@ -57,8 +63,11 @@ class DatasetWriter:
             "tokens": tokens,
             "rows": rows,
             "fill": round(tokens / (rows * self.row_tokens), 6),
-            "longest_sample": int(index.lengths.max()),
+            "longest_sample": longest,
         }
+        if layout.borrowed is not None:
+            self.counts[name]["groups"] = int(np.count_nonzero(layout.borrowed == 0))
+            self.counts[name]["borrowed_tokens"] = int(layout.borrowed.sum(dtype=np.int64))
         return order
 
     def write_lists(self, name: str, samples: Sequence[Sequence[int]]) -> np.ndarray:
@@ -104,20 +113,21 @@ class DatasetWriter:
 def write_tokens(
     file: Path,
     splicer: Splicer,
-    order: np.ndarray,
+    layout: Layout,
     index: Index,
     threads: int,
     advance: Callable[[int], None],
 ) -> str:
-    """Writes the .bin of the samples in `order`, and returns its checksum."""
+    """Writes the .bin of the samples, and returns its checksum."""
     offsets = index.token_offsets()
     block_tokens = threads * _BLOCK_BYTES // index.dtype.itemsize
     starts = np.unique(np.searchsorted(offsets, np.arange(0, offsets[-1], block_tokens)))
     buffer = np.empty((block_tokens + index.lengths.max()) * index.dtype.itemsize, np.uint8)
     digest = new_checksum()
     with naming(file), file.open("wb") as stream:
-        for number, samples in enumerate(np.split(order, starts[1:])):
-            block = buffer[: splicer.splice(samples, buffer, threads)].data
+        for number, part in enumerate(map(slice, starts, [*starts[1:], None])):
+            samples, skipped = layout.order[part], None if layout.borrowed is None else layout.borrowed[part]
+            block = buffer[: splicer.splice(samples, buffer, threads, skipped)].data
             digest.update(block)
             stream.write(block)
             if number % 8 == 7:

@@ -44,18 +44,14 @@ class Composer:
     def pairs(self, slots: np.ndarray, labels: np.ndarray, sentences: Sequence[str | None]) -> Runs:
         # For each gap around the papers, its text with each sentence.
         gaps = list(zip(*(self.template.gaps(slots.shape[1], each) for each in sentences), strict=True))
-        papers = [self.texts.records.take(slots[:, place]) for place in range(slots.shape[1])]
-        columns = [self._begin, self._beside(papers[0]["head"], gaps[0], labels, ahead=True, continued=False)]
-        for paper, gap, following in zip(papers, gaps[1:], papers[1:], strict=False):
-            columns += [_middle(paper), *self._between(paper["tail"], gap, labels, following["head"])]
-        columns += [_middle(papers[-1]), self._beside(papers[-1]["tail"], gaps[-1], labels), self._end]
-        samples = Runs.side_by_side(columns)
-        seamless = np.logical_or.reduce([paper["head_tokens"] < 0 for paper in papers])
-        if len(whole := np.flatnonzero(seamless | (not self.splice))):
-            runs = self._whole(slots[whole], gaps, labels[whole])
-            samples.lengths[whole, 1:-1] = 0
-            samples.addresses[whole, 1], samples.lengths[whole, 1] = runs.addresses, runs.lengths
-        return samples
+        return self._written(slots, labels, gaps)
+
+    def beginnings(self, numbers: np.ndarray) -> Runs:
+        """Each text as a first paper, in a sample that stops where the second would start."""
+        before, between, _ = self.template.pair_parts()
+        return self._written(
+            numbers[:, None], np.zeros(len(numbers), np.int8), [[before], [between.rstrip(" ")]]
+        )
 
     def fitted(
         self, slots: np.ndarray, labels: np.ndarray, sentences: Sequence[str], row_tokens: int
@@ -88,6 +84,20 @@ class Composer:
             slots[over] = numbers
             samples[over] = self.pairs(numbers, labels[over], sentences)
             excess[over] = samples[over].sample_lengths() - limits[over]
+        return samples
+
+    def _written(self, slots: np.ndarray, labels: np.ndarray, gaps: Sequence[Sequence[str]]) -> Runs:
+        papers = [self.texts.records.take(slots[:, place]) for place in range(slots.shape[1])]
+        columns = [self._begin, self._beside(papers[0]["head"], gaps[0], labels, ahead=True, continued=False)]
+        for paper, gap, following in zip(papers, gaps[1:], papers[1:], strict=False):
+            columns += [_middle(paper), *self._between(paper["tail"], gap, labels, following["head"])]
+        columns += [_middle(papers[-1]), self._beside(papers[-1]["tail"], gaps[-1], labels), self._end]
+        samples = Runs.side_by_side(columns)
+        seamless = np.logical_or.reduce([paper["head_tokens"] < 0 for paper in papers])
+        if len(whole := np.flatnonzero(seamless | (not self.splice))):
+            runs = self._whole(slots[whole], gaps, labels[whole])
+            samples.lengths[whole, 1:-1] = 0
+            samples.addresses[whole, 1], samples.lengths[whole, 1] = runs.addresses, runs.lengths
         return samples
 
     def _between(

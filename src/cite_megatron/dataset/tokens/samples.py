@@ -15,7 +15,7 @@ from cite_megatron.dataset.template import PLACES
 from cite_megatron.dataset.tokens.composer import Composer
 from cite_megatron.dataset.tokens.encoder import label_shifts
 from cite_megatron.dataset.tokens.reference import Reference
-from cite_megatron.dataset.tokens.texts import WHOLE, Runs, Texts
+from cite_megatron.dataset.tokens.texts import WHOLE, Layout, Runs, Texts
 
 KINDS = ("linked", "uniform", "matched")
 LINKED, UNIFORM, MATCHED = range(3)
@@ -35,6 +35,7 @@ class Samples:
     kinds: np.ndarray
     labels: np.ndarray
     sentences: tuple[str, ...]
+    layout: Layout | None = None  # by default the writer packs them
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -44,8 +45,12 @@ class Samples:
         return Samples(self.composer, *parts, self.sentences)
 
     def singly(self) -> "Samples":
-        """Each text as a sample of its own, with no template."""
-        numbers, none = self.slots.ravel(), np.zeros(self.slots.size, np.int8)
+        """Each text as a sample of its own, with no template, as often as these samples compute it."""
+        numbers = self.slots.ravel()
+        if self.layout:
+            leads = self.layout.order[self.layout.borrowed == 0]
+            numbers = np.concatenate([self.slots[leads, 0], self.slots[:, 1]])
+        none = np.zeros(len(numbers), np.int8)
         return Samples(self.composer, numbers[:, None], self.composer.alone(numbers), none, none, ())
 
     def without_labels(self) -> "Samples":
@@ -118,6 +123,11 @@ class Split:
     @property
     def aware(self) -> Samples:
         return self._of(AWARE.groups)
+
+    @property
+    def tokens(self) -> int:
+        """That training on the aware arm computes."""
+        return int(self.aware.runs.sample_lengths().sum(dtype=np.int64))
 
     def trim(self, tokens: int, share: float) -> None:
         """Keeps the fewest pairs that give the aware arm this many tokens, or all that the share allows."""

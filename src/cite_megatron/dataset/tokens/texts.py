@@ -68,6 +68,15 @@ class Runs:
         return np.einsum("ij->i", self.lengths)
 
 
+@dataclass(frozen=True)
+class Layout:
+    """Where samples stand in a file. Row r holds samples order[bounds[r]:bounds[r + 1]]."""
+
+    order: np.ndarray
+    bounds: np.ndarray
+    borrowed: np.ndarray | None = None  # for each place, as `Dataset.borrowed`
+
+
 class Pools:
     """The arrays of tokens that runs point into."""
 
