@@ -88,6 +88,23 @@ def dataset(tmp_path_factory):
     return write_with_heldout(root / "dataset", samples(200), heldout, trials, tokenizer, 4096)
 
 
+@pytest.fixture(scope="session")
+def partners(tmp_path_factory):
+    """A built dataset in which first papers have up to eight partners."""
+    from cite_megatron.dataset.build import build_dataset
+    from cite_megatron.dataset.config import BuildConfig
+    from tests.dataset import made
+
+    root = tmp_path_factory.mktemp("partners")
+    corpus = made.write_corpus(root, made.make_papers(200, words=(20, 150), references=12))
+    tokenizer = str(write_tiny_tokenizer(root / "tokenizer"))
+    config = BuildConfig(
+        tokenizer=tokenizer, pairs=200, partners=8, heldout_pairs=4, cache=str(root / "cache")
+    )
+    build_dataset(corpus, root / "dataset", config, workers=1)
+    return str(root / "dataset")
+
+
 @pytest.fixture
 def configure(dataset, tmp_path):
     """Three rows a step leave the last micro-batch of two half empty. Checkpoints go at once."""

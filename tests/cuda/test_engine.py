@@ -43,6 +43,12 @@ def test_two_layers_train_and_the_log_names_the_attention_kernel(model, configur
     assert "Transformer Engine layers with cuDNN attention" in caplog.text
 
 
+def test_partners_attend_through_torchs_flash_kernel(model, configure, partners):
+    config = configure(model("llama-3.2-3b", **TWO_LAYERS), micro_rows=1, precision="fp8", **ENGINE)
+    assert_on_the_engine(run := WatchedRun(replace(config, data=partners), steps=3))
+    assert any("flash" in event.name for event in run.steps[-1])
+
+
 def test_phi_trains_with_recomputation(model, configure):
     config = configure(model("phi-3.5-mini", **SMALL), precision="fp8", micro_rows=2, recompute_layers=1)
     assert_on_the_engine(WatchedRun(replace(config, **ENGINE), steps=3))

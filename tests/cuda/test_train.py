@@ -66,6 +66,20 @@ def test_other_settings_train(model, configure, settings):
     assert run.faults == []
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "settings"),
+    [
+        ("llama-3.2-3b", {}, {"precision": "fp8"}),
+        ("phi-3.5-mini", {}, {}),
+        ("llama-3.2-3b", TWO_LAYERS, {"attention": "sdpa", "micro_rows": 2}),
+    ],
+)
+def test_partners_train_in_the_planned_memory(model, configure, partners, name, shape, settings):
+    run = WatchedRun(replace(configure(model(name, **shape), **settings), data=partners), steps=3)
+    assert run.faults == []
+    assert_on_the_tuned_path(run)
+
+
 def test_whole_8b_model_trains_with_lora_in_24_gb(model, configure, monkeypatch):
     here = Hardware.here
     monkeypatch.setattr(Hardware, "here", lambda: replace(here(), memory_bytes=24 * 10**9))

@@ -24,10 +24,12 @@ class _Enough(Exception):
     pass
 
 
-def try_here(architecture, execution, row_tokens, _processes):
+def try_here(architecture, execution, row_tokens, _processes, shares):
     """A trial without its process, which takes ten seconds to start. What it raises fails the test."""
     with megatron_started(Execution(execution.device)) as groups:
-        trial = selfcheck.Trial(execution, *Bench(architecture, execution, groups, row_tokens).attempt())
+        trial = selfcheck.Trial(
+            execution, *Bench(architecture, execution, groups, row_tokens, shares).attempt()
+        )
     _forget_memory()
     return trial
 

@@ -31,10 +31,11 @@ def summed_loss(model, sample, first_target=1):
     )
 
 
-def assert_gradients(model, samples, results, loss_limit=1e-6, limit=1e-4):
+def assert_gradients(model, samples, results, loss_limit=1e-6, limit=1e-4, first_targets=None):
     """`results` has each rank's loss and blocks of gradients. The limits are relative."""
     reference = reference_model(model)
-    loss = sum(summed_loss(reference, sample) for sample in samples) / sum(len(s) - 1 for s in samples)
+    both = list(zip(samples, first_targets or [1] * len(samples), strict=True))
+    loss = sum(summed_loss(reference, *each) for each in both) / sum(len(s) - first for s, first in both)
     loss.backward()
     expected = {name: weight.grad.numpy() for name, weight in reference.named_parameters()}
     actual = {name: np.full_like(gradient, np.nan) for name, gradient in expected.items()}

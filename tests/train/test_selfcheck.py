@@ -84,7 +84,7 @@ def fp8_gradients_a_tenth_short():
     return fp8_gradients_times(0.9)
 
 
-def verdict(execution, fault=nullcontext, **changes):
+def verdict(execution, fault=nullcontext, shares=False, **changes):
     """In Triton's interpreter. A CPU has no CUDA events."""
     with (
         joined_processes(),
@@ -94,7 +94,8 @@ def verdict(execution, fault=nullcontext, **changes):
         fault(),
     ):
         return Trial(
-            execution, *bench.Bench(architecture_of("tiny", **changes), execution, groups, 32).attempt()
+            execution,
+            *bench.Bench(architecture_of("tiny", **changes), execution, groups, 32, shares).attempt(),
         ).verdict
 
 
@@ -122,6 +123,24 @@ def test_a_path_that_is_right_passes(execution, ranks):
 )
 def test_a_planted_fault_is_found(execution, fault, reason, ranks):
     assert reason in ranks.run(1, verdict, execution, fault)[0]
+
+
+def aligned_with_the_first_key():
+    """As torch's own `is_causal` is. It changes nothing unless a sample borrows."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return patch.object(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda query, key, value, _mask, **options: attend(
+            query, key, value, **options | {"is_causal": True}
+        ),
+    )
+
+
+def test_the_check_covers_partners(ranks):
+    assert ranks.run(1, verdict, FUSED, nullcontext, True)[0].startswith("yes")
+    assert ranks.run(1, verdict, PLAIN, aligned_with_the_first_key, False)[0].startswith("yes")
+    assert ranks.run(1, verdict, PLAIN, aligned_with_the_first_key, True)[0].startswith("no: the")
 
 
 def verdict_with_9000_ids(fault):

@@ -52,7 +52,7 @@ def packed_logits(model, samples, tensor_parallel=1, architecture=None):
 
 def loss_and_gradients(model, rows, execution, row_tokens=256):
     with loaded_trainer(model, row_tokens, settings=TrainSettings(clip_norm=0), **execution) as trainer:
-        loss = trainer.step([Row.of(samples) for samples in rows]).loss
+        loss = trainer.step([row if isinstance(row, Row) else Row.of(row) for row in rows]).loss
         return loss, [(block, view.numpy()) for block, view in trainer.gradients()]
 
 

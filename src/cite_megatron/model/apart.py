@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, PreTrainedModel
 
 from cite_megatron.errors import UnsupportedError, one_line
-from cite_megatron.model.attention import attend_within_samples
+from cite_megatron.model.attend import attend_within_samples
 from cite_megatron.model.batch import MicroBatch, Row, pack
 from cite_megatron.model.execution import Execution
 from cite_megatron.pretrained.network import Network
@@ -40,7 +40,7 @@ class Reader:
         self._call, self._config = call, network.text_config
         configs = (each.config for each in module.modules() if isinstance(each, PreTrainedModel))
         self._own_attention = [(config, config._attn_implementation) for config in configs]
-        self._longest_shared = _longest_with_fixed_rope(self._config)
+        self._longest_shared = longest_with_fixed_rope(self._config)
         self.way = ALONE
 
     def settle(self, row: Row, row_tokens: int) -> str:
@@ -111,7 +111,7 @@ class Reader:
             seq_idx=((batch.positions == 0).cumsum(0) - 1).int()[None],
             **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), batch.bounds),
             **dict.fromkeys(("max_length_q", "max_length_k"), max(batch.lengths)),
-            packing=(self._execution.attention, batch.lengths, windows),
+            packing=(self._execution.attention, batch, windows),
         )
         if _masked_span(self._config) not in (None, *windows):
             raise UnsupportedError("it limits attention by a mask alone")
@@ -153,7 +153,7 @@ class Reader:
         return None if sum(future) <= _FUTURE_LIMIT * sum(own) else "a token sees those that follow it"
 
 
-def _longest_with_fixed_rope(config: Any) -> float:
+def longest_with_fixed_rope(config: Any) -> float:
     """Past this length, transformers changes the frequencies for everything in the same batch."""
     given = getattr(config, "rope_parameters", None) or {}
     limits = [math.inf]
@@ -177,13 +177,13 @@ def _packed_attention(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *, packing: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """In transformers' form: [1, heads, tokens, size] in, and [1, tokens, heads, size] out."""
-    kernel, lengths, windows = packing
+    kernel, batch, windows = packing
     windows.add(window := options.get("sliding_window"))
     if attention_mask is not None:
         raise UnsupportedError("its attention has a mask of its own")
     if options.get("softcap") or options.get("s_aux") is not None:  # which torch's kernels lack
         eager, parts = sys.modules[type(module).__module__].eager_attention_forward, []
-        for sample in zip(*(each.split(lengths, 2) for each in (query, key, value)), strict=True):
+        for sample in zip(*(each.split(batch.lengths, 2) for each in (query, key, value)), strict=True):
             seen = query.new_ones((sample[0].shape[2],) * 2, dtype=torch.bool).tril()
             seen = seen.triu(1 - window) if window else seen
             hidden = query.new_zeros(seen.shape).masked_fill(~seen, -math.inf)
@@ -192,8 +192,7 @@ def _packed_attention(
     if not query.shape[-1] == value.shape[-1] <= _FLASH_HEAD_SIZE or query.shape[-1] % 8:
         kernel = "sdpa"
     heads = tuple(each[0].transpose(0, 1) for each in (query, key, value))
-    bounds = options["cu_seq_lens_q"], max(lengths), lengths
-    return attend_within_samples(kernel, heads, *bounds, window, options.get("scaling"))[None], None
+    return attend_within_samples(kernel, heads, batch, window, options.get("scaling"))[None], None
 
 
 AttentionInterface.register("packed", _packed_attention)

@@ -1,20 +1,16 @@
-"""Attention over packed samples, in which each sample sees only itself."""
+"""megatron's attention block for packed samples. attend.py has what happens between its two GEMMs."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.enums import AttnMaskType
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cite_megatron.model.attend import attend_within_samples
 from cite_megatron.model.layers import centred_rms_norm, rms_norm, rotate
-
-# All but cuDNN's, which builds a graph for each new length.
-_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class PackedSelfAttention(SelfAttention):
@@ -26,6 +22,9 @@ class PackedSelfAttention(SelfAttention):
         self.rope_kind = config.architecture.layer_kinds[self.layer_number - 1].rope
         self._split_heads = config.execution.kernel(split_heads)
         self._normalize = centred_rms_norm if family.centred_norms else rms_norm
+        self.sharing_attention: Any = None
+        if config.execution.backend == "transformer_engine":  # which has no such mask in some of its kernels
+            self.sharing_attention = TorchAttention(config, self.layer_number, "flash2")
         self.across_heads = None
         if family.qk_norm == "all heads":
             groups = self.num_query_groups_per_partition
@@ -54,7 +53,8 @@ class PackedSelfAttention(SelfAttention):
             groups = self.across_heads(groups)
         rotation = rotary_pos_emb[self.rope_kind]
         query, key, value = self._split_heads(groups, rotation, self.head_norms, eps, self._normalize)
-        attended = self.core_attention(
+        shares = self.sharing_attention and packed_seq_params.batch.key_places is not None
+        attended = (self.sharing_attention if shares else self.core_attention)(
             query,
             key,
             value,
@@ -110,10 +110,10 @@ def split_heads(
 class TorchAttention(torch.nn.Module):
     """The core attention of the torch backend, where megatron's own refuses packed input."""
 
-    def __init__(self, config: Any, layer_number: int, **_: Any) -> None:
+    def __init__(self, config: Any, layer_number: int, kernel: str | None = None, **_: Any) -> None:
         super().__init__()
         self._window = config.architecture.layer_kinds[layer_number - 1].window_tokens
-        self._kernel, self._scale = config.execution.attention, config.softmax_scale
+        self._kernel, self._scale = kernel or config.execution.attention, config.softmax_scale
 
     def forward(
         self,
@@ -125,57 +125,5 @@ class TorchAttention(torch.nn.Module):
         packed_seq_params: PackedSeqParams,
         **_: Any,
     ) -> torch.Tensor:
-        samples = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q, packed_seq_params.lengths
-        return attend_within_samples(self._kernel, (query, key, value), *samples, self._window, self._scale)
-
-
-def attend_within_samples(
-    kernel: str,
-    heads: tuple[torch.Tensor, ...],
-    bounds: torch.Tensor,
-    longest: int,
-    lengths: list[int],
-    window: int | None,
-    scale: float | None,
-) -> torch.Tensor:
-    """`heads` are q, k and v as [tokens, heads, size]. A `window` counts the token itself."""
-    if kernel != "sdpa":
-        looks_back = window - 1 if window and window < longest else -1
-        return _KERNELS[kernel](heads, (bounds, bounds, longest, longest), looks_back, scale)
-    samples = zip(*(part.split(lengths) for part in heads), strict=True)
-    with sdpa_kernel(_SDPA_KERNELS):
-        return torch.cat([_attend(sample, window, scale) for sample in samples])
-
-
-def _attend(sample: tuple[torch.Tensor, ...], window: int | None, scale: float | None) -> torch.Tensor:
-    tokens, mask = len(sample[0]), None
-    if window and window < tokens:
-        mask = sample[0].new_ones((tokens, tokens), dtype=torch.bool).tril().triu(1 - window)
-    query, key, value = (part.transpose(0, 1)[None] for part in sample)
-    if query.is_cuda:  # with shared keys, fp32 and masks get the kernel that stores every score
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    attended = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-    )
-    return attended[0].transpose(0, 1)
-
-
-# Each takes q, k and v; the samples' bounds and the longest length, for queries and for keys; how many
-# earlier tokens a token sees, or -1 for all; and the scale of the scores, or None for the usual one. torch's
-# `varlen_attn` calls the same operator as `_flash2`, but its own arguments differ by release.
-_Tuple = tuple[Any, ...]
-
-
-def _flash2(heads: _Tuple, samples: _Tuple, looks_back: int, scale: float | None) -> torch.Tensor:
-    options = {"scale": scale, "window_size_left": looks_back, "window_size_right": 0}
-    return torch.ops.aten._flash_attention_forward(*heads, *samples, 0.0, True, False, **options)[0]
-
-
-def _flash3(heads: _Tuple, samples: _Tuple, looks_back: int, scale: float | None) -> torch.Tensor:
-    from flash_attn_interface import flash_attn_varlen_func
-
-    options = {"softmax_scale": scale, "causal": True, "window_size": (looks_back, 0)}
-    return flash_attn_varlen_func(*heads, *samples, **options)
-
-
-_KERNELS = {"flash2": _flash2, "flash3": _flash3}
+        heads = query, key, value
+        return attend_within_samples(self._kernel, heads, packed_seq_params.batch, self._window, self._scale)

@@ -13,6 +13,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.transformer_block import TransformerBlock
 
+from cite_megatron.model.attend import longest_of
 from cite_megatron.model.batch import MicroBatch
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.layers import Rope
@@ -89,8 +90,7 @@ class PackedGPT(LanguageModule):
 
     def hidden_states(self, batch: MicroBatch) -> torch.Tensor:
         """[tokens, 1, hidden]: what the next stage or the head takes in."""
-        # Fused attention builds a plan for each new bound on the length, so the bound is coarse.
-        longest = min(len(batch.tokens), 1 << (max(batch.lengths) - 1).bit_length())
+        longest = longest_of(batch.lengths, batch)
         samples = PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=batch.bounds,
@@ -98,7 +98,7 @@ class PackedGPT(LanguageModule):
             max_seqlen_q=longest,
             max_seqlen_kv=longest,
         )
-        samples.lengths = batch.lengths  # for attention per sample, which would else ask the device
+        samples.batch = batch  # for our own attention, which would else ask the device for lengths
         hidden = self.decoder(
             hidden_states=self._embed(batch.tokens) if self.pre_process else None,
             attention_mask=None,

@@ -30,6 +30,7 @@ class Job:
     hardware: Hardware
     gpus: int  # or processes on CPUs
     row_tokens: int
+    shares: bool = False  # whether the rows have partners
 
     def __post_init__(self) -> None:
         if self.settings.backend == "transformers" and isinstance(self.architecture, Architecture):

@@ -75,7 +75,8 @@ def resolve(config: TrainConfig, hardware: Hardware, processes: Processes | int)
             f"build it again with --tokenizer {model.name}"
         )
     gpus = processes if isinstance(processes, int) else processes.count
-    job = Job(config, model.architecture, hardware, gpus, dataset.row_tokens)
+    shares = dataset.borrowed(config.arm) is not None
+    job = Job(config, model.architecture, hardware, gpus, dataset.row_tokens, shares)
     vocabulary = model.architecture.vocabulary
     arm = PackedRows(
         dataset, config.arm, heldout=False, vocabulary=vocabulary, label_weight=config.label_weight

@@ -36,6 +36,9 @@ class PackedRows:
         self._label_weight = label_weight
         self._label_spans = None if label_weight == 1 else dataset.label_spans(arm, heldout)
         self._loss_starts = dataset.loss_starts(arm, heldout)
+        self._borrowed = dataset.borrowed(arm, heldout)
+        if self._label_spans is not None and self._borrowed is not None:
+            self._label_spans = self._label_spans - self._borrowed[:, None, None]
         self._bounds: Sequence[int] = [0]
         if self._prefix:
             self._file = IndexedDataset(str(self._prefix))
@@ -50,7 +53,8 @@ class PackedRows:
         tokens = self._file.get(int(samples.start), length=int(lengths.sum()))
         loss_starts = None if self._loss_starts is None else self._loss_starts[samples]
         tokens = _checked(tokens, self._vocabulary, self._prefix)
-        return Row(tokens, lengths, loss_starts, self._weights(samples, lengths))
+        borrowed = None if self._borrowed is None else self._borrowed[samples]
+        return Row(tokens, lengths, loss_starts, self._weights(samples, lengths), borrowed)
 
     def _weights(self, samples: slice, lengths: np.ndarray) -> np.ndarray | None:
         if self._label_spans is None:

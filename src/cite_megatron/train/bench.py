@@ -4,6 +4,7 @@ The model has this rank's widths and its whole share of the vocabulary. It takes
 of the planned size, whose gradients must add up to those of plain torch in fp32.
 """
 
+import itertools
 import math
 import zlib
 from collections import defaultdict
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cite_megatron.model.apart import longest_with_fixed_rope
 from cite_megatron.model.batch import MicroBatch, Row, pack
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.gpt import PackedGPT, gather_gradient
@@ -42,7 +44,12 @@ class Bench:
     """Making one computes the reference, and runs nothing of the candidate's."""
 
     def __init__(
-        self, architecture: Architecture, execution: Execution, groups: Any, row_tokens: int
+        self,
+        architecture: Architecture,
+        execution: Execution,
+        groups: Any,
+        row_tokens: int,
+        shares: bool = False,
     ) -> None:
         self._groups = groups
         self.candidate, self._row_tokens = execution, row_tokens
@@ -52,6 +59,8 @@ class Bench:
         self._micro_batches = [
             [self._row(shares, generator) for _ in range(execution.micro_rows)] for shares in _SAMPLE_SHARES
         ]
+        if shares:
+            self._micro_batches[0] = [self._with_partners(row) for row in self._micro_batches[0]]
         self._loss, self._gradients = self._reference()
 
     def attempt(self) -> tuple[str | None, float, float, str | None]:
@@ -74,6 +83,17 @@ class Bench:
         lengths = np.array([length for share in shares if (length := int(share * self._row_tokens))] or [2])
         return Row(generator.integers(self._architecture.vocabulary, size=lengths.sum()), lengths)
 
+    def _with_partners(self, row: Row) -> Row:
+        """In two groups, each of which shares two thirds of its lead."""
+        numbers = np.arange(len(row.lengths))
+        borrowed = np.where(numbers % 3 == 0, 0, row.lengths[numbers // 3 * 3] * 2 // 3)
+        shared = replace(row, borrowed=borrowed)
+        return (
+            shared
+            if shared.whole_lengths.max() <= longest_with_fixed_rope(self._architecture.config)
+            else row
+        )
+
     def _model(self, execution: Execution, tokens: int) -> PackedGPT:
         model = PackedGPT(self._architecture, execution, self._groups, tokens)
         # Beside a small embedding, a second layer would get nothing but the first one's output and its
@@ -91,12 +111,13 @@ class Bench:
         return model
 
     def _reference(self) -> tuple[float, dict[str, torch.Tensor]]:
-        """A row at a time, and added up here, so that it does not share a fault in how gradients add up."""
+        """Of whole samples, a row at a time and added up here, to repeat no fault of the candidate."""
         device = self._alone.device
         model = self._model(Execution(device, adapters=self._alone.adapters), self._row_tokens)
         loss = 0.0
         totals: dict[str, Any] = defaultdict(float)
-        for row in (row for rows in self._micro_batches for row in rows):
+        separated = (each.separated(self._row_tokens) for rows in self._micro_batches for each in rows)
+        for row in itertools.chain(*separated):
             loss += _train_on(model, pack([row]).to(device)).item()
             for name, gradient in _gradients(model).items():
                 totals[name] += gradient

@@ -45,7 +45,7 @@ class Selection:
             if not job.fits(execution):
                 return Trial(execution, f"it would run out of memory, with {gib(job.bytes_of(execution))}")
             log.info("checking %s", name_of(execution))
-            return try_candidate(job.architecture, execution, job.row_tokens, processes)
+            return try_candidate(job.architecture, execution, job.row_tokens, processes, job.shares)
 
         return cls(job.candidates, attempt)
 
@@ -179,8 +179,10 @@ def _settle(trainer: Trainer, plan: Plan) -> None:
     if keys := randomness(vars(plan.job.architecture.config.get_text_config())):
         log.info("training leaves out the model's %s", " and ".join(keys))
     if trainer.execution.is_stock and plan.stream.steps:
-        way = trainer.model.settle(plan.stream.batch(1)[0], plan.job.row_tokens)
+        way = trainer.model.settle(trainer.readable(plan.stream.batch(1))[0], plan.job.row_tokens)
         log.info("samples are shown to stay apart in %s", way)
+        if plan.job.shares:
+            log.info("transformers' own layers cannot share a first paper, so each partner reads it anew")
 
 
 def _warn_of_what_is_missing(settings: TrainSettings, hardware: Hardware) -> None:

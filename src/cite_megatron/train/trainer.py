@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from cite_megatron.model.apart import longest_with_fixed_rope
 from cite_megatron.model.batch import MicroBatch, Row, count_work, pack
 from cite_megatron.model.execution import Execution
 from cite_megatron.model.gpt import PackedGPT, PlainTwin, sampled_gradient
@@ -92,7 +93,9 @@ class Trainer:
     ) -> None:
         self.architecture, self.execution = architecture, execution
         self.shapes = trained_shapes(architecture, execution)
-        self._micro_rows = execution.micro_rows
+        self._micro_rows, self._row_tokens = execution.micro_rows, row_tokens
+        # A beginning has other angles in a longer sample, and transformers' own modules cannot share one.
+        self._longest_sharing = 0 if execution.is_stock else longest_with_fixed_rope(architecture.config)
         self._batch_tokens = execution.batch_tokens(execution.micro_rows * row_tokens)
         self._groups, self._replica, self._replicas = groups, groups.dp.rank(), groups.dp.size()
         self._plain = None
@@ -140,9 +143,20 @@ class Trainer:
         for shard in self.optimizer.shards:
             yield from shard.views(self.optimizer.gradient(shard))
 
+    def readable(self, rows: Sequence[Row]) -> list[Row]:
+        """Where this model cannot share a beginning, each partner gets a copy, which is no target."""
+
+        def is_readable(row: Row) -> bool:
+            return row.borrowed is None or row.whole_lengths.max() <= self._longest_sharing
+
+        return [
+            each for row in rows for each in ([row] if is_readable(row) else row.separated(self._row_tokens))
+        ]
+
     def prepare(self, rows: Sequence[Row]) -> GlobalBatch:
         """The host's part of a step. Another thread may do it while the step before runs."""
-        micro_batches = [self._pack([rows[i] for i in numbers]) for numbers in self._share(len(rows))]
+        read = self.readable(rows)
+        micro_batches = [self._pack([read[i] for i in numbers]) for numbers in self._share(len(read))]
         tokens, flops = count_work(self.architecture, rows, frozen=bool(self.execution.adapters))
         targets = sum(float(row.target_weights.sum(dtype=np.float64)) for row in rows)
         return GlobalBatch(micro_batches, tokens, targets, flops)
@@ -178,6 +192,7 @@ class Trainer:
         if self._plain and self.execution.precision == "fp8" and not as_trained:
             self._wrapped.wait_for_weights()
             model = self._plain
+        rows = self.readable(rows)
         first_samples = np.cumsum([0, *(len(row.lengths) for row in rows)])
         sums = np.zeros(first_samples[-1])
         outputs = self._run(model, self.prepare(rows).micro_batches, training=False)

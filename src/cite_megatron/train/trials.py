@@ -47,7 +47,11 @@ class Trial:
 
 
 def try_candidate(
-    architecture: Architecture, execution: Execution, row_tokens: int, processes: Processes
+    architecture: Architecture,
+    execution: Execution,
+    row_tokens: int,
+    processes: Processes,
+    shares: bool = False,
 ) -> Trial:
     """Each rank tries alone, on its own GPU. A failure on any counts for all, as does the slowest time."""
     with tempfile.NamedTemporaryFile() as output, _own_process(output.name, execution) as child:
@@ -57,7 +61,7 @@ def try_candidate(
             worst = max(trials, key=lambda trial: (bool(trial.failure), trial.milliseconds))
             return replace(worst, execution=execution)
 
-        prepared = on_every_rank(_prepare, architecture, execution, row_tokens)
+        prepared = on_every_rank(_prepare, architecture, execution, row_tokens, shares)
         return replace(prepared, took_place=False) if prepared.failure else on_every_rank(_attempt)
 
 
@@ -112,7 +116,7 @@ def _guarded(task: Callable[..., Trial], arguments: Any, execution: Execution) -
         return Trial(execution, described(fault))
 
 
-def _prepare(architecture: Architecture, execution: Execution, row_tokens: int) -> Trial:
+def _prepare(architecture: Architecture, execution: Execution, row_tokens: int, shares: bool) -> Trial:
     global _bench
     import_megatron()
     _held.enter_context(joined_processes())
@@ -120,7 +124,7 @@ def _prepare(architecture: Architecture, execution: Execution, row_tokens: int) 
     from cite_megatron.train.megatron import megatron_started
 
     groups = _held.enter_context(megatron_started(Execution(execution.device)))
-    _bench = Bench(architecture, execution, groups, row_tokens)
+    _bench = Bench(architecture, execution, groups, row_tokens, shares)
     return Trial(execution)
 
 

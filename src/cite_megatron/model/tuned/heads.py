@@ -1,7 +1,8 @@
 """From the output of `linear_qkv` to the heads that attention takes, with their norms and RoPE, and back.
 
 Keys and values are written once for each query head of their group. Flash attention's backward pass spreads
-their gradients like that anyway, and summing them here spares it two launches and a pass of its own.
+their gradients like that anyway, and summing them here spares it two launches and a pass of its own. Where
+samples borrow, they are written once, since attention then copies each to every partner.
 """
 
 from typing import Any
@@ -17,12 +18,13 @@ _TOKENS = tl.constexpr(16)  # for each program, which takes one group of heads
 
 
 def split_heads(
-    groups: torch.Tensor, rotation: torch.Tensor, norms: Any, eps: float
+    groups: torch.Tensor, rotation: torch.Tensor, norms: Any, eps: float, spread: bool = True
 ) -> tuple[torch.Tensor, ...]:
-    """From [tokens, KV groups, a group's queries + 2, size] to q, k and v as [tokens, query heads, size]."""
+    """From [tokens, KV groups, a group's queries + 2, size] to q, k and v as [tokens, heads, size]."""
     tokens, count, slots, size = groups.shape
-    heads = tuple(groups.new_empty((tokens, count * (slots - 2), size)) for _ in "qkv")
-    grid, shape = _launch_shape(groups.shape, rotation)
+    copies = slots - 2 if spread else 1
+    heads = tuple(groups.new_empty((tokens, count * each, size)) for each in (slots - 2, copies, copies))
+    grid, shape = _launch_shape(groups.shape, rotation, copies)
     _split_heads[grid](groups, rotation, *(norms or (None, None)), *heads, tokens, eps, **shape)
     return heads
 
@@ -43,15 +45,24 @@ def split_heads_gradient(
     tokens, heads, size = gradients[0].shape
     out = gradients[0].new_empty((tokens, (heads + 2 * group_count) * size))
     peak = new_peak(out.device) if cast else None
-    grid, shape = _launch_shape((tokens, group_count, heads // group_count + 2, size), rotation)
+    copies = gradients[1].shape[1] // group_count
+    grid, shape = _launch_shape((tokens, group_count, heads // group_count + 2, size), rotation, copies)
     weights = (*norms, *(weight.main_grad for weight in norms)) if norms else (None,) * 4
     _split_heads_gradient[grid](*gradients, groups, rotation, *weights, out, peak, tokens, eps, **shape)
     return out, quantize(out, cast, peak) if cast else out
 
 
-def _launch_shape(groups: tuple[int, ...], rotation: torch.Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+def _launch_shape(
+    groups: tuple[int, ...], rotation: torch.Tensor, copies: int
+) -> tuple[tuple[int, int], dict[str, int]]:
     tokens, count, slots, size = groups
-    shape = {"GROUPS": count, "QUERIES": slots - 2, "SIZE": size, "PAIRS": rotation.shape[2]}
+    shape = {
+        "GROUPS": count,
+        "QUERIES": slots - 2,
+        "COPIES": copies,
+        "SIZE": size,
+        "PAIRS": rotation.shape[2],
+    }
     return (-(-tokens // _TOKENS.value), count), shape | {"COLUMNS": 1 << (size // 2 - 1).bit_length()}
 
 
@@ -115,6 +126,7 @@ def _split_heads(
     eps: tl.tensor,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
+    COPIES: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -133,8 +145,8 @@ def _split_heads(
         if slot < QUERIES:
             _store_head(query + (group * QUERIES + slot) * SIZE, first, second, x, y, inside)
         else:
-            for copy in tl.static_range(QUERIES):
-                head = (key if slot == QUERIES else value) + (group * QUERIES + copy) * SIZE
+            for copy in tl.static_range(COPIES):
+                head = (key if slot == QUERIES else value) + (group * COPIES + copy) * SIZE
                 _store_head(head, first, second, x, y, inside)
 
 
@@ -155,6 +167,7 @@ def _split_heads_gradient(
     eps: tl.tensor,
     GROUPS: tl.constexpr,
     QUERIES: tl.constexpr,
+    COPIES: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -166,8 +179,8 @@ def _split_heads_gradient(
             x, y = _load_head(query + (group * QUERIES + slot) * SIZE, first, second, inside)
         else:
             x, y = tl.zeros_like(largest), tl.zeros_like(largest)
-            for copy in tl.static_range(QUERIES):
-                head = (key if slot == QUERIES else value) + (group * QUERIES + copy) * SIZE
+            for copy in tl.static_range(COPIES):
+                head = (key if slot == QUERIES else value) + (group * COPIES + copy) * SIZE
                 x_part, y_part = _load_head(head, first, second, inside)
                 x, y = x + x_part, y + y_part
         start = (group * (QUERIES + 2) + slot) * SIZE

@@ -37,7 +37,8 @@ class FusedLayer(TransformerLayer):
         self, hidden_states: torch.Tensor, *, rotary_pos_emb: torch.Tensor, packed_seq_params: Any, **_: Any
     ) -> tuple[torch.Tensor, None]:
         rotation = rotary_pos_emb[self.self_attention.rope_kind]
-        *heads, residual = _BeforeAttention.apply(self, hidden_states, rotation, *self.weights_before)
+        spread = packed_seq_params.batch.key_places is None
+        *heads, residual = _BeforeAttention.apply(self, hidden_states, rotation, spread, *self.weights_before)
         attended = self.self_attention.core_attention(*heads, None, packed_seq_params=packed_seq_params)
         return _AfterAttention.apply(self, attended, residual, *self.weights_after), None
 
@@ -56,7 +57,9 @@ class _BeforeAttention(torch.autograd.Function):
     """Also passes the residual stream on, so that the norm's backward kernel can add its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Any, hidden: torch.Tensor, rotation: torch.Tensor, *_weights: Any) -> Any:
+    def forward(
+        ctx: Any, layer: Any, hidden: torch.Tensor, rotation: torch.Tensor, spread: bool, *_weights: Any
+    ) -> Any:
         attention, eps = layer.self_attention, layer.config.layernorm_epsilon
         qkv, inputs = attention.linear_qkv, _matrix(hidden)
         normalized, factors = rms_norm(inputs, layer.input_layernorm.weight, eps, qkv.input_cast)
@@ -65,7 +68,7 @@ class _BeforeAttention(torch.autograd.Function):
             mixed += qkv.bias
         groups = attention.as_groups(mixed)
         ctx.layer, ctx.kept = layer, (inputs, factors, of_qkv, groups if layer.head_norms else None, rotation)
-        return *split_heads(groups, rotation, layer.head_norms, eps), hidden
+        return *split_heads(groups, rotation, layer.head_norms, eps, spread), hidden
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
@@ -82,7 +85,7 @@ class _BeforeAttention(torch.autograd.Function):
         hidden, _ = rms_norm_gradient(
             normalized, inputs, layer.input_layernorm.weight, factors, _matrix(gradients[3])
         )
-        return None, hidden.unsqueeze(1), None, *map(already_added, layer.weights_before)
+        return None, hidden.unsqueeze(1), None, None, *map(already_added, layer.weights_before)
 
 
 class _AfterAttention(torch.autograd.Function):
