@@ -50,16 +50,18 @@ def check_backends(
         backends = {f"torch-{each}": replace(work.settings, precision=each) for each in precisions}
     if unknown := set(only or ()) - set(backends):
         sys.exit(f"error: {', '.join(unknown)} cannot run here; the backends are {', '.join(backends)}")
-    checker = Checker(work)
+    checker, with_partners = Checker(work), Checker(replace(work, partners=4))
 
     def check(name: str, settings: Any) -> Iterator[tuple[str, list[Finding]]]:
         if not hardware.is_gpu:
-            yield name, checker.check(Execution(hardware.device, settings.precision))
+            yield name, checker.check(plain := Execution(hardware.device, settings.precision))
+            yield f"{name}, partners", with_partners.compare(plain)
             return
         selection = Selection.of(work.job(settings), processes)
         chosen, trials = selection.fastest().execution, selection.trials
         dropped.update({name_of(trial.execution): trial.failure for trial in trials if trial.failure})
         yield name, checker.check(chosen)
+        yield f"{name}, partners", with_partners.compare(chosen)
         for other in (each.execution for each in trials if not each.failure and each.execution != chosen):
             yield name_of(other), checker.compare(other)
 
@@ -99,7 +101,7 @@ def main(arguments: list[str] | None = None) -> None:
             gc.collect()  # or the fp32 reference model would count in the first loop's peak memory
             size = ["batch_rows=16"] if torch.cuda.is_available() else ["--model=tiny", "--only=torch-fp32"]
             report["benchmark"] = train_throughput.run(
-                train_throughput.parse(["--steps=2", *size]), processes
+                train_throughput.parse(["--steps=2", "--partners=8", *size]), processes
             )
             print(f"\n{train_throughput.table(report['benchmark'])}")
             if options.json:

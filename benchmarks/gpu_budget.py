@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from training.workload import MODELS, Workload, architecture_of
+from training.workload import ABSTRACT_TOKENS, MODELS, Workload, architecture_of
 
 from cite_megatron.errors import CiteMegatronError
 from cite_megatron.hardware import Hardware, import_megatron
@@ -64,8 +64,12 @@ Costs = dict[tuple[str, str], Cost]  # by kind and name
 
 def attended_pairs(rows: list[Row]) -> float:
     """Pairs of a query and a key in a mean row, in the whole tiles that a causal kernel computes."""
-    tiles = -(-np.concatenate([row.lengths for row in rows]) // ATTENTION_TILE)
-    return float((tiles * (tiles + 1) // 2).sum() * ATTENTION_TILE**2 / len(rows))
+    tiles = 0
+    for row in rows:
+        for own, whole in zip(row.lengths, row.whole_lengths, strict=True):
+            last_keys = np.minimum(np.arange(0, own, ATTENTION_TILE) + ATTENTION_TILE + whole - own, whole)
+            tiles += int((-(-last_keys // ATTENTION_TILE)).sum())
+    return tiles * ATTENTION_TILE**2 / len(rows)
 
 
 def price(calls: list[Any], pairs: float) -> Costs:
@@ -123,18 +127,22 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
     shape = architecture_of(
         options.model, **({"num_hidden_layers": options.layers} if options.layers else {})
     )
-    work = Workload(shape, settings, ROW_TOKENS, hardware, processes)
+    work = Workload(
+        shape, settings, ROW_TOKENS, hardware, processes, options.partners, options.abstract_tokens
+    )
     execution = (job := work.job(settings)).execution
     micro_rows = execution.micro_rows
     replicas = processes.count // (execution.tensor_parallel * execution.pipeline_parallel)
     typical = work.rows(0, 512)
+    keys = np.array([row.whole_lengths.sum() for row in typical])
+    middling = typical[int(np.abs(keys - keys.mean()).argmin())] if options.partners > 1 else typical[0]
     torch.cuda.reset_peak_memory_stats()
     with start_trainer(job.architecture, execution, settings, ROW_TOKENS, steps=1000) as trainer:
         if execution.is_stock:
-            trainer.model.settle(typical[0], ROW_TOKENS)
+            trainer.model.settle(trainer.readable(typical[:1])[0], ROW_TOKENS)
 
         def batch(micro_batches: int) -> Any:
-            return trainer.prepare(typical[:1] * micro_batches * micro_rows * replicas)  # all of one shape
+            return trainer.prepare([middling] * micro_batches * micro_rows * replicas)  # all of one shape
 
         def host_seconds(micro_batches: int) -> float:
             prepared, started = batch(micro_batches), time.process_time()
@@ -169,6 +177,7 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
         "planned_gib": job.bytes_of(execution) / 2**30,
         "estimated_seconds": seconds,
         "estimated_tokens_per_second": tokens / seconds,
+        "estimated_pairs_per_second": tokens / seconds * work.pairs_in_a_token(),
         "estimated_mfu": tokens / seconds * flops_per_token / peak_flops,
         "if_accumulation_is_not_hidden": tokens / (seconds + summed.accumulated_bytes / BYTES_PER_SECOND),
         "host_allows_tokens_per_second": tokens / ((long - short) / 4),
@@ -198,6 +207,7 @@ Counted, for a micro-batch of {micro_rows} x 4,096 tokens
   peak GiB: {peak_allocated_gib:.1f} allocated, {peak_reserved_gib:.1f} reserved, {planned_gib:.1f} planned
 Estimated, not measured, with the gaps between launches and a share of the optimizer's step
   GPU: {estimated_seconds:.4f} s, {estimated_tokens_per_second:,.0f} tokens/s, {estimated_mfu:.1%} MFU
+  pairs: {estimated_pairs_per_second:.1f} a second
   if GEMMs hide none of their accumulation's bytes: {if_accumulation_is_not_hidden:,.0f} tokens/s"""
 
 
@@ -206,6 +216,8 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--model", choices=MODELS, default="llama-3.2-3b")
     parser.add_argument("--layers", type=int, help="default: as many as the model has")
+    parser.add_argument("--partners", type=int, default=1, help="for each first paper")
+    parser.add_argument("--abstract-tokens", type=int, default=ABSTRACT_TOKENS, help="their mean")
     parser.add_argument("--kernels", action="store_true", help="list each kernel and each shape of GEMM")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the summary here")
     options = parser.parse_intermixed_args()

@@ -1,4 +1,4 @@
-"""Measures real tokens a second in training, beside a transformers loop and stock megatron-core.
+"""Measures real tokens and pairs a second in training, beside a transformers loop and stock megatron-core.
 
     python benchmarks/train_throughput.py --model llama-3.2-3b --model phi-3.5-mini --json speed.json
     torchrun --nproc-per-node 8 benchmarks/train_throughput.py tensor_parallel=2 --only torch-bf16
@@ -8,12 +8,13 @@ Weights and tokens are random, and padding is not counted. KEY=VALUE takes any k
 
 import argparse
 import sys
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-from training.workload import MODELS, Workload, architecture_of
+from training.workload import ABSTRACT_TOKENS, MODELS, Workload, architecture_of
 
 from cite_megatron.errors import CiteMegatronError, SettingsError, UnsupportedError
 from cite_megatron.folders.files import write_json
@@ -24,6 +25,8 @@ from cite_megatron.settings import load_config
 
 _COLUMNS = {
     "tokens_per_second": ("tokens/s", "{:,.0f}"),
+    "pairs_per_second": ("pairs/s", "{:,.3f}"),
+    "against_one_partner": ("x one partner", "{:.2f}"),
     "against_transformers": ("x transformers", "{:.2f}"),
     "against_compiled": ("x compiled", "{:.2f}"),
     "mfu": ("MFU", "{:.1%}"),
@@ -43,6 +46,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is not")
     parser.add_argument("--row-tokens", type=int, help="default: 4,096, on CPU 1,024")
+    parser.add_argument("--partners", type=int, default=1, help="also run each of our loops with so many")
+    parser.add_argument("--abstract-tokens", type=int, default=ABSTRACT_TOKENS, help="their mean")
     parser.add_argument("--layers", type=int, help="default: as many as the model has")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
     parser.add_argument(
@@ -52,13 +57,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         help="sum each loop's time by kind of kernel, and write its trace",
     )
     options = parser.parse_intermixed_args(arguments)
-    if options.steps < 1:
-        parser.error("--steps must be 1 or more")
+    if min(options.steps, options.partners, options.abstract_tokens) < 1:
+        parser.error("--steps, --partners and --abstract-tokens must be 1 or more")
     return options
 
 
 def run(options: argparse.Namespace, processes: Processes) -> dict[str, Any]:
-    from training.race import contenders, measure
+    from training.race import available_backends, contenders, measure
 
     hardware = Hardware.here()
     batch_rows = (32 if hardware.is_gpu else 2) * processes.count
@@ -74,6 +79,7 @@ def run(options: argparse.Namespace, processes: Processes) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "versions": {name: metadata.version(name) for name in ("torch", "megatron-core", "transformers")},
         "row_tokens": row_tokens,
+        "abstract_tokens": options.abstract_tokens,
         "batch_rows": settings.step_rows,
         "steps": options.steps,
         "layers": options.layers,
@@ -83,7 +89,8 @@ def run(options: argparse.Namespace, processes: Processes) -> dict[str, Any]:
     depth = {"num_hidden_layers": options.layers} if options.layers else {}
     for model in options.model or ["llama-3.2-3b" if hardware.is_gpu else "smollm2-135m"]:
         work = Workload(architecture_of(model, **depth), settings, row_tokens, hardware, processes)
-        loops = contenders(work)
+        work = replace(work, abstract_tokens=options.abstract_tokens)
+        loops, sharing = contenders(work), replace(work, partners=options.partners)
         if unknown := set(options.only or ()) - set(loops):
             raise UnsupportedError(f"{', '.join(unknown)} cannot run here; the loops are {', '.join(loops)}")
         results[model] = {}
@@ -92,6 +99,11 @@ def run(options: argparse.Namespace, processes: Processes) -> dict[str, Any]:
                 print(f"{model}: {name}", file=sys.stderr)
             trace = options.profile and options.profile / f"{model.replace('.', '_')}-{name}"
             results[model][name] = measure(work, loops[name], options.steps, trace)
+            if options.partners > 1 and name in available_backends(work):
+                shared = measure(sharing, contenders(sharing)[name], options.steps, None)
+                if alone := "error" not in shared and results[model][name].get("pairs_per_second"):
+                    shared["against_one_partner"] = shared["pairs_per_second"] / alone
+                results[model][f"{name}, {options.partners} partners"] = shared
             _add_ratios(results[model])
             if options.json and processes.rank == 0:
                 write_json(options.json, report)

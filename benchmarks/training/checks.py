@@ -35,10 +35,12 @@ class Checker:
         self._rows = self._batch(0)
         targets = sum(row.targets for row in self._rows)
         self._loss = 0.0
-        for row in self._rows:
-            for sample in np.split(row.tokens, row.lengths.cumsum()[:-1]):
-                ids = torch.as_tensor(sample, device=work.hardware.device)[None]
-                loss = self._model(ids, labels=ids, use_cache=False).loss * (len(sample) - 1) / targets
+        for row in (each for shared in self._rows for each in shared.separated(work.row_tokens)):
+            samples = np.split(row.tokens, row.lengths.cumsum()[:-1])
+            for sample, first in zip(samples, row.first_targets.tolist(), strict=True):
+                ids = torch.as_tensor(sample, device=work.hardware.device)
+                logits = self._model(ids[None], use_cache=False).logits[0, first - 1 : -1]
+                loss = torch.nn.functional.cross_entropy(logits, ids[first:], reduction="sum") / targets
                 loss.backward()
                 self._loss += loss.item()
         self._bf16_curves: dict[str, np.ndarray] = {}
@@ -90,7 +92,10 @@ class Checker:
         generator, rows = np.random.default_rng(step), []
         for _ in range(self._work.settings.step_rows):
             lengths = (generator.dirichlet([4] * 5) * (self._work.row_tokens - 20)).astype(int) + 2
-            rows.append(Row(generator.integers(1, 5, lengths.sum()).cumsum() % 256, lengths))
+            borrowed = np.array([0, 0, 1, 1, 1]) * (lengths[1] * 2 // 3) if self._work.partners > 1 else None
+            rows.append(
+                Row(generator.integers(1, 5, lengths.sum()).cumsum() % 256, lengths, borrowed=borrowed)
+            )
         return rows
 
     def _isolation(self, trainer: Trainer) -> Finding:

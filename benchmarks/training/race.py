@@ -127,6 +127,7 @@ def _measure(work: Workload, start: Start, steps: int, trace: Path | None) -> di
     return {
         "setup": contender.setup,
         "tokens_per_second": tokens / seconds,
+        "pairs_per_second": tokens / seconds * work.pairs_in_a_token(),
         "mfu": flops / seconds / (peak_flops * work.processes.count) if peak_flops else None,
         # On a CPU the peak is the process's, and would include the loops before this one.
         "peak_memory_gib": max(work.processes.gather(hardware.peak_memory_bytes())) / 2**30

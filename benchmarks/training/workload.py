@@ -1,11 +1,14 @@
 """The models and the rows that training is measured on. Both are made here, so nothing is downloaded."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from cite_megatron._native.samples import pack_groups
 from cite_megatron.hardware import Hardware
 from cite_megatron.model.batch import Row
 from cite_megatron.plan.job import Job
@@ -41,8 +44,9 @@ MODELS = {
 }
 
 # A PubMed abstract has 329 Llama tokens on average and 688 at the 99th percentile; this log-normal has both.
-_LOG_MEAN, _LOG_DEVIATION = 5.738, 0.342
-_TEMPLATE_TOKENS = 17
+ABSTRACT_TOKENS, _LOG_MEAN, _LOG_DEVIATION = 329, 5.738, 0.342
+_TEMPLATE_TOKENS, _SHARED_TEMPLATE_TOKENS = 17, 9
+_TYPICAL_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -52,24 +56,75 @@ class Workload:
     row_tokens: int
     hardware: Hardware
     processes: Processes
+    partners: int = 1
+    abstract_tokens: int = ABSTRACT_TOKENS  # on average
 
     def job(self, settings: TrainSettings) -> Job:
-        return Job(settings, self.architecture, self.hardware, self.processes.count, self.row_tokens)
+        return Job(
+            settings,
+            self.architecture,
+            self.hardware,
+            self.processes.count,
+            self.row_tokens,
+            self.partners > 1,
+        )
 
     def rows(self, step: int, count: int) -> list[Row]:
         """Pairs of abstracts with random tokens. As in a built dataset, rows are almost full."""
         generator = np.random.default_rng(step)
+        if self.partners > 1:
+            return self._rows_with_partners(generator, count)
         rows = []
         for _ in range(count):
             room, lengths = self.row_tokens - int(generator.integers(self.row_tokens // 256 + 1)), []
             while room > 0:
-                pair = int(generator.lognormal(_LOG_MEAN, _LOG_DEVIATION, 2).sum()) + _TEMPLATE_TOKENS
+                pair = int(self._abstracts(generator, 2).sum()) + _TEMPLATE_TOKENS
                 lengths.append(min(pair, room))
                 room -= pair
             rows.append(
                 Row(generator.integers(self.architecture.vocabulary, size=sum(lengths)), np.array(lengths))
             )
         return rows
+
+    def pairs_in_a_token(self) -> float:
+        """Over many rows, since a few timed ones would tell it badly."""
+        if self.partners == 1:
+            return 1 / (2 * self.abstract_tokens + _TEMPLATE_TOKENS)
+        rows = self.rows(0, _TYPICAL_ROWS)
+        return sum(len(row.lengths) for row in rows) / sum(len(row.tokens) for row in rows)
+
+    def _abstracts(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        return generator.lognormal(
+            _LOG_MEAN + math.log(self.abstract_tokens / ABSTRACT_TOKENS), _LOG_DEVIATION, count
+        )
+
+    def _rows_with_partners(self, generator: np.random.Generator, count: int) -> list[Row]:
+        """Every first paper has all its partners, and `build`'s own packer makes the rows."""
+        groups = (
+            4
+            * max(count, _TYPICAL_ROWS)
+            * math.ceil(self.row_tokens / (self.partners * self.abstract_tokens))
+        )
+        firsts = np.arange(groups, dtype=np.int32).repeat(self.partners)
+        beginnings = (self._abstracts(generator, groups)[firsts].round() + _SHARED_TEMPLATE_TOKENS).astype(
+            np.int32
+        )
+        own = self._abstracts(generator, len(firsts)).round() + _TEMPLATE_TOKENS - _SHARED_TEMPLATE_TOKENS
+        whole = np.minimum(beginnings + own, self.row_tokens).astype(np.int32)
+        in_order = np.arange(len(firsts), dtype=np.uint32)
+        order, bounds, borrowed = pack_groups(
+            whole, beginnings, firsts, in_order, self.partners, self.row_tokens, 0
+        )
+        lengths, vocabulary = whole[order] - borrowed, self.architecture.vocabulary
+        parts = (slice(*ends) for ends in itertools.pairwise(bounds[: count + 1]))
+        return [
+            Row(
+                generator.integers(vocabulary, size=lengths[part].sum()),
+                lengths[part],
+                borrowed=borrowed[part],
+            )
+            for part in parts
+        ]
 
 
 @dataclass(frozen=True)

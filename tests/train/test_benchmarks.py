@@ -8,7 +8,7 @@ import pytest
 import torch
 from pytest import approx
 
-from cite_megatron.model import attention
+from cite_megatron.model import attend, attention
 
 
 @pytest.fixture
@@ -20,22 +20,26 @@ def script(monkeypatch):
 def test_the_check_passes_on_every_precision(script, tmp_path):
     script("check_gpu").main(["--json", str(tmp_path / "check.json")])
     report = json.loads((tmp_path / "check.json").read_text())
-    assert list(report["checks"]) == ["torch-fp32", "torch-bf16", "torch-fp8"]
+    assert list(report["checks"]) == [
+        f"torch-{each}{form}" for each in ("fp32", "bf16", "fp8") for form in ("", ", partners")
+    ]
     assert all(finding["passed"] for findings in report["checks"].values() for finding in findings)
-    assert report["benchmark"]["results"]["tiny"]["torch-fp32"]["tokens_per_second"] > 0
+    alone, shared = report["benchmark"]["results"]["tiny"].values()
+    assert alone["tokens_per_second"] / alone["pairs_per_second"] == approx(2 * 329 + 17)
+    assert shared["against_one_partner"] == approx(shared["pairs_per_second"] / alone["pairs_per_second"])
 
 
 def test_the_check_fails_if_samples_see_each_other(script, monkeypatch, capsys):
     def leaky(self, query, key, value, *_, **__):
-        return attention._attend((query, key, value), None, None)
+        return attend._attend((query, key, value), None, None)
 
     monkeypatch.setattr(attention.TorchAttention, "forward", leaky)
     monkeypatch.setattr(script("training.checks"), "TRACKED_STEPS", 1)
     with pytest.raises(SystemExit, match="a check failed"):
         script("check_gpu").main(["--no-benchmark"])
     lines = capsys.readouterr().out.splitlines()
-    assert [line.endswith("FAILED") for line in lines if "worst gradient" in line] == [True] * 3
-    assert [line.endswith("FAILED") for line in lines if "neighbour" in line][:2] == [True] * 2
+    assert [line.endswith("FAILED") for line in lines if "worst gradient" in line] == [True] * 6
+    assert [line.endswith("FAILED") for line in lines if "neighbour" in line][:4] == [True] * 4
 
 
 def test_every_loop_trains_and_is_reported(script, tmp_path):
