@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the package into .venv and runs a whole small study on a synthetic corpus.
-# Arguments override its settings, as in `train.lr=1e-4`.
+# Installs the package into .venv and runs a whole small study, with its controls, in a generated world.
+# Arguments override its settings, as in `planted.seed=1`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools/install.sh

@@ -4,6 +4,7 @@ They run in a scratch folder in which the model's name is a tiny model's folder,
 generated papers. The install itself is left out: tools/test.sh has just done it, to run these tests.
 """
 
+import csv
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from scipy.stats import binomtest
 
 from cite_megatron.study.synthetic import write_synthetic_pubmed
 from tests.train.tiny import write_tiny_model
@@ -43,18 +45,28 @@ def checkout(tmp_path_factory):
 def run(command, folder):
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return result.stdout
+    return result
 
 
 def test_the_readmes_commands_run(checkout):
     quickstart, tests, own_papers = blocks("README.md", "bash")
     assert tests.split()[0] in (REPOSITORY / ".ci/run").read_text().split()
 
-    table = run(["bash", "-ec", quickstart], checkout)
-    assert re.search(r"\| +base \| +unaware \| +aware \|", table)
-    assert (checkout / "runs/quickstart/report/report.html").is_file()
+    first = run(["bash", "-ec", quickstart], checkout)
+    assert "warning" not in (first.stdout + first.stderr).lower()
+    assert len(first.stdout.splitlines()) < 20 and "loss" not in first.stderr
+    assert all(arm in first.stdout for arm in ("base", "unaware", "shuffled"))
+    assert (checkout / first.stdout.split()[-1]).samefile(checkout / "runs/quickstart/report/report.html")
+    with (checkout / "runs/quickstart/report/scores.csv").open() as stream:
+        shares = {(row["arm"], row["measure"]): float(row["value"]) for row in csv.DictReader(stream)}
+    right = {arm: round(40 * shares[arm, "planted_inferred"]) for arm, _ in shares}
+    learned = {
+        arm: binomtest(n, 40, 1 / 40, alternative="greater").pvalue < 0.001 for arm, n in right.items()
+    }
+    assert learned == {"base": False, "unaware": False, "aware": True, "shuffled": False}, right
+    assert all(shares[arm, "planted_stated"] > 0.9 for arm in right if arm != "base")  # so each did learn
 
-    assert "Held-out pairs" in run(["bash", "-ec", own_papers], checkout)
+    assert "Held-out pairs" in run(["bash", "-ec", own_papers], checkout).stdout
 
 
 def test_the_paths_in_the_contributors_pages_exist():

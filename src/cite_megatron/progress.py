@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger("cite_megatron")
+outline = log.getChild("outline")  # the few lines that say how far a long job is
 
 # Paths and model names are users' text, so square brackets in them must not be read as styles.
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -43,15 +44,29 @@ def show_log() -> None:
 
 
 @contextmanager
+def outline_only() -> Iterator[None]:
+    """Meanwhile the log has only the outline and the warnings, and a bar goes when it is full."""
+    level = log.level
+    outline.setLevel(log.getEffectiveLevel())
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        outline.setLevel(logging.NOTSET)
+
+
+@contextmanager
 def progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields `advance(count)`. A terminal gets a bar with the time left, and a file a line now and then."""
-    shown = log.isEnabledFor(logging.INFO)
+    shown = outline.isEnabledFor(logging.INFO)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     bar = Progress(
         *columns,
         TimeRemainingColumn(),
         console=_console,
         disable=not (shown and _console.is_terminal),
+        transient=not log.isEnabledFor(logging.INFO),
         redirect_stdout=False,
         speed_estimate_period=600,
     )
@@ -65,7 +80,7 @@ def progress(what: str, total: int, done: int = 0) -> Iterator[Callable[[int], N
             last_line = time.monotonic()
             state = bar.tasks[0]
             left = f", {state.time_remaining:,.0f} s left" if state.time_remaining else ""
-            log.info("%s: %s of %s%s", what, f"{state.completed:,.0f}", f"{total:,}", left)
+            outline.info("%s: %s of %s%s", what, f"{state.completed:,.0f}", f"{total:,}", left)
 
     if bar.disable:
         yield advance

@@ -49,16 +49,15 @@ def test_only_following_citations_gives_the_inferred_answers(length, tmp_path):
         assert whole[id][1:] == ["causes", question["answer"]]
 
 
-def test_pairs_and_chains_teach_what_no_paper_says_unless_the_citations_are_shuffled(tmp_path):
+def test_chains_teach_what_no_paper_says(tmp_path):
+    """tests/test_readme.py runs the quickstart, which has the pairs and the controls."""
     small = ["planted={chains: 60, chain_papers: 3}", "seeds=0", "train.steps=350", "build.pairs=8000"]
-    learns = {"unaware": False, "aware": True, "chains": True, "shuffled": False}
-    run_study(load_config(StudyConfig, EXAMPLE, small, {"output": tmp_path, "arms": list(learns)}))
+    run_study(load_config(StudyConfig, EXAMPLE, [*small, "arms=chains"], {"output": tmp_path}))
     with (tmp_path / "report/scores.csv").open() as stream:
         shares = {(row["arm"], row["measure"]): float(row["value"]) for row in csv.DictReader(stream)}
-    for arm, expected in learns.items():
-        right = round(30 * shares[arm, "planted_inferred"])
-        assert (binomtest(right, 30, 1 / 30, alternative="greater").pvalue < 0.001) == expected, shares
-        assert shares[arm, "planted_stated"] > 0.9  # so every arm did learn what it read
+    right = round(30 * shares["chains", "planted_inferred"])
+    assert binomtest(right, 30, 1 / 30, alternative="greater").pvalue < 0.001, shares
+    assert shares["chains", "planted_stated"] > 0.9
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The command that runs a whole study."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,7 @@ def study(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print steps, disk and time, and train nothing.")
     ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Print the whole log of each step.")] = False,
 ) -> None:
     """Build, train each arm and seed, export, score and report, skipping what is finished."""
     from cite_megatron.settings import load_config
@@ -32,8 +34,10 @@ def study(
 
         print(plan_study(chosen))
     else:
+        from cite_megatron.progress import outline_only
         from cite_megatron.report.write import summary_of
         from cite_megatron.study.run import run_study
 
-        run_study(chosen)
+        with nullcontext() if verbose else outline_only():
+            run_study(chosen)
         print(summary_of(Path(chosen.output) / "report"))

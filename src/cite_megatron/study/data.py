@@ -22,7 +22,7 @@ from cite_megatron.folders.digests import fingerprint
 from cite_megatron.folders.files import write_json
 from cite_megatron.folders.ownership import claim, place, scratch
 from cite_megatron.folders.results import FORMAT_VERSIONS, MANIFEST, read_manifest
-from cite_megatron.progress import log
+from cite_megatron.progress import log, outline
 from cite_megatron.study.config import PAPER_DATASET, StudyArm, StudyConfig
 from cite_megatron.study.planted import WORLD, write_world
 from cite_megatron.study.synthetic import write_synthetic_pubmed
@@ -77,10 +77,11 @@ class StepFolders:
         names = (_RUN_NAME.fullmatch(run.name) for run in self.stored("runs"))
         return sorted({Slot(name[1], int(name[2]), bool(name[3])) for name in names if name})
 
-    def use(self, stage: str, folder: Path, *, finished: bool) -> None:
+    def use(self, stage: str, folder: Path, *, finished: bool, minor: bool = False) -> None:
         self._used.add(folder)
         self.worked |= not finished
-        log.info("== %s %s%s", stage, folder.name, ": finished earlier" if finished else "")
+        says = log if finished or minor else outline
+        says.info("== %s %s%s", stage, folder.name, ": finished earlier" if finished else "")
 
     def unused(self) -> list[str]:
         present = (folder for part in _PARTS for folder in self.stored(part))
@@ -140,7 +141,7 @@ class StudyData:
         if is_earlier(folder) and self._folders.stored("runs"):  # it shows what those runs were trained on
             folder = folder.with_name(f"{folder.name}-{FORMAT_VERSIONS['corpus']}")
         if folder not in self._corpora:
-            log.info("== ingest")
+            outline.info("== ingest %s", folder.name)
             self._corpora[folder] = current_corpus(inputs, folder, **self._reading, **self._resources)
         return self._corpora[folder]
 
@@ -169,7 +170,7 @@ class StudyData:
 
     def _generate(self, arms: list[StudyArm]) -> tuple[str, ...]:
         config = self._config
-        log.info("== generating papers; none of them is real")
+        outline.info("== generating papers; none of them is real")
         folder = self._study / (WORLD if config.planted else "synthetic")
         with scratch(self._study, self._study / ".generating") as unfinished:
             if config.planted:

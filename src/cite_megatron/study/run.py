@@ -14,7 +14,7 @@ from cite_megatron.folders.files import write_json
 from cite_megatron.folders.ownership import claim, remove_own
 from cite_megatron.folders.results import FORMAT_VERSIONS, locked, read_manifest, write_manifest
 from cite_megatron.pretrained.files import Pretrained
-from cite_megatron.progress import log
+from cite_megatron.progress import log, outline
 from cite_megatron.report.comparison import BASE, UNFINISHED, Entry, StudyResults
 from cite_megatron.report.write import write_report
 from cite_megatron.settings import to_dict
@@ -58,7 +58,7 @@ def run_study(config: StudyConfig) -> str:
         write_manifest(folder, "study", {"settings": to_dict(config), **stored, "fingerprint": digest})
         remove_own(folder, folder / UNFINISHED)
     if unused := folders.unused():
-        log.info("kept, though this report does not use them: %s", ", ".join(unused))
+        outline.info("kept, though this report does not use them: %s", ", ".join(unused))
     return report
 
 

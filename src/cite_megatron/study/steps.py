@@ -125,7 +125,7 @@ class Steps:
         settings, shared = self._scoring
         key = replace(shared, inputs={**shared.inputs, "model": model_digest(model.source)}).key
         folder = self._folders.named("scores", slot.label, key)
-        self._folders.use("eval", folder, finished=(finished := _holds_scores(folder)))
+        self._folders.use("eval", folder, finished=(finished := _holds_scores(folder)), minor=slot.share < 1)
         if not finished:
             from cite_megatron.evaluate.harness import evaluate_model
 
@@ -213,7 +213,7 @@ class Steps:
             log.warning("%s: is scored as it is, since its run has no checkpoint left to export", folder)
         finished = folder is not None
         folder = folder or self._folders.vacant("models", label, key, _is_model)
-        self._folders.use("export", folder, finished=finished)
+        self._folders.use("export", folder, finished=finished, minor=True)
         if not finished:
             export_model(run.path, folder, step=step)
         return Model(str(folder), run.path, earlier if earlier != folder else None)
