@@ -1,5 +1,6 @@
 """How long each arm trains, and which arms are compared."""
 
+import json
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from cite_megatron import StudyConfig
 from cite_megatron.run.config import run_rows, run_steps
 from cite_megatron.study.recipes import Yardstick, comparisons
+from tests.study.studies import printed, results, steps_done
 
 GIVEN = {"model": "m", "output": "o", "inputs": "papers", "build": {"pairs": 1000}}
 
@@ -40,6 +42,22 @@ def test_only_an_arm_that_asks_for_another_size_gets_another_length(changes, row
     arm = config.arm("mine")
     settings = Yardstick(config.arm("aware").build, 400, 1000, 10**6).fitted(arm.train, arm.build, 123)
     assert run_rows(settings, 123) == rows
+
+
+@pytest.mark.parametrize("size", ["build.pairs=200", "build={pairs: null, tokens: 60000}"])
+def test_partners_read_more_pairs_once_in_the_tokens_of_aware(size, copy, study_file, capsys):
+    settings = size, "arms=[aware, partners]", "build.row_tokens=2048", "train={steps: null, batch_rows: 8}"
+    steps_done(copy, study_file, *settings)
+    aware, partners = (json.loads((copy / r["run"] / "manifest.json").read_text()) for r in results(copy)[1:])
+    assert partners["steps"] == aware["steps"]
+    assert partners["tokens"] == pytest.approx(aware["tokens"], rel=0.05)
+    [dataset] = (json.loads(file.read_text()) for file in copy.glob("datasets/partners-*/manifest.json"))
+    assert partners["rows"] == pytest.approx(dataset["arms"]["aware"]["rows"], abs=1)  # one epoch
+    pairs = json.loads((copy / results(copy)[1]["run"] / "start/manifest.json").read_text())["data"]["pairs"]
+    assert dataset["training"]["pairs"] > 1.3 * pairs
+
+    planned = printed(capsys, "study", study_file, *settings, "--dry-run").splitlines()[3].split("|")
+    assert int(planned[4].replace(",", "")) == pytest.approx(partners["tokens"], rel=0.1)
 
 
 def test_each_arm_meets_the_control_and_the_aware_arm_that_have_its_settings():

@@ -12,7 +12,7 @@ from cite_megatron.progress import counted, printable
 from cite_megatron.report.comparison import StudyResults
 from cite_megatron.report.document import TextTable, to_markdown
 from cite_megatron.report.wording import label_of, results_table
-from cite_megatron.run.checkpoints import Checkpoints
+from cite_megatron.run.checkpoints import Checkpoints, KeptModels
 from cite_megatron.run.record import Run
 
 _Described = tuple[dict[str, Any], str]  # as JSON, and as text
@@ -38,6 +38,7 @@ def _run(folder: Path) -> _Described:
             for key in ("tokens", "loss", "heldout_loss", "label_accuracy", "tokens_per_second")
         },
         "checkpoints": Checkpoints(folder).steps(),
+        "kept_models": KeptModels(folder).steps(),
     }
     return facts, _lines(facts)
 

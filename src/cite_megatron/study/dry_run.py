@@ -40,13 +40,15 @@ def plan_study(config: StudyConfig) -> str:
         pilot = replace(config, output=folder, inputs=inputs, citations=citations)
         paper, arms = pilot.arm(AWARE.name), [pilot.arm(name) for name in config.arms]
         data = StudyData(pilot, StepFolders(Path(folder)), arms)
-        for arm in {} if unread else {arm.dataset: arm for arm in (*arms, paper)}.values():
-            _check(arm, data, config)
-        pilots = {
-            arm.name: _Pilot.build(arm, pilot, data)
-            for arm in {each.name: each for each in (paper, *arms)}.values()
-        }
-        yardstick = Yardstick.of(paper.build, pilots[paper.name].manifest, pilots[paper.name].scale)
+
+        def tried(arm: StudyArm) -> _Pilot:
+            if not unread:
+                _check(arm, data, config)
+            return _Pilot.build(arm, pilot, data)
+
+        own = tried(paper)
+        yardstick = Yardstick.of(paper.build, own.manifest, own.scale)
+        pilots = {arm.name: own if arm == paper else tried(yardstick.sized(arm)) for arm in arms}
         costs = [pilots[arm.name].estimate(arm, pilot, yardstick) for arm in arms]
     runs, seeds = [run for run, _ in costs], len(config.seeds)
     for arm, run in zip(arms, runs, strict=True):
@@ -132,7 +134,7 @@ class _Pilot:
 
     @classmethod
     def build(cls, arm: StudyArm, pilot: StudyConfig, data: StudyData) -> "_Pilot":
-        """Only lengths matter, so no pair need be linked or matched."""
+        """Only lengths matter, so no pair need be matched, nor linked unless it has partners."""
         files = AWARE.name if Group.STAND_INS in ARMS[arm.files].groups else arm.files
         folder = Path(pilot.output) / "pilots" / arm.name
         build = replace(
@@ -142,7 +144,7 @@ class _Pilot:
             pairs=_PILOT_PAIRS,
             tokens=None,
             repeats=True,
-            linked_share=0,
+            linked_share=arm.build.linked_share if arm.build.partners > 1 else 0,
             negatives="uniform",
             form="abstracts",
             exclude=(),

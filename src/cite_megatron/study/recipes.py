@@ -42,6 +42,13 @@ class Yardstick:
         pairs = manifest.get("training", {}).get("pairs", aware["samples"])
         return cls(build, scale * aware["rows"], scale * pairs, scale * aware["tokens"])
 
+    def sized(self, arm: StudyArm) -> StudyArm:
+        """Other `partners` make a pair cheaper or dearer. The arm gets as many as fill the same tokens."""
+        own, build = arm.build, self.build
+        if own.partners == build.partners or not build.pairs or own.pairs != build.pairs:
+            return arm
+        return replace(arm, build=replace(own, pairs=None, tokens=round(self.tokens)))
+
     def fitted(self, settings: TrainSettings, build: BuildConfig, arm_rows: int) -> TrainSettings:
         """With the study's batch, and as many epochs of an arm of `arm_rows` as give the study's length."""
         batch_rows = settings.batch_rows or default_batch_rows(round(self.rows))
@@ -95,7 +102,8 @@ def todays_recipes(config: StudyConfig, data: StudyData, arms: Sequence[StudyArm
     probes = data.dataset(paper)
     yardstick, recipes = Yardstick.of(paper.build, probes.manifest), {}
     for arm in arms:
-        if dataset := probes if arm.dataset == paper.dataset else _dataset_of(arm, config, data):
+        shared = arm.dataset == paper.dataset
+        if dataset := probes if shared else _dataset_of(yardstick.sized(arm), config, data):
             recipes[arm.name] = Recipe(dataset, arm.files, (_fitted(arm, dataset, yardstick),))
     return Recipes(probes, recipes)
 
@@ -148,7 +156,8 @@ def earlier_recipes(
     folders.use("build", probes.path, finished=True)
     for arm in arms:
         if (dataset := stored(arm, probes)) is None:
-            dataset = _dataset_of(data.without_heldout_papers(arm, probes), config, data)
+            sized = yardsticks[probes.path].sized(arm)
+            dataset = _dataset_of(data.without_heldout_papers(sized, probes), config, data)
         elif dataset is not probes:
             folders.use("build", dataset.path, finished=True)
         if dataset:
