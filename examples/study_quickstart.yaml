@@ -1,4 +1,4 @@
-# The method at work in a generated world, in about a minute on two cores and with no download.
+# The method at work in a generated world, in under two minutes of one core and with no download.
 # "X inhibits P" cites "P activates Q", which cites "Q causes D". The test asks what X treats, which no paper
 # says, so only a model that follows citations can answer. docs/evidence.md explains the world.
 model: untrained
