@@ -8,7 +8,7 @@ arms: [unaware, aware, partners]
 curve: [0.5]
 
 build:
-  tokens: 400k
+  tokens: 300k
   row_tokens: 1024
   heldout_from_year: 2002
   papers: {max_words: 32}
@@ -27,5 +27,5 @@ train:
 
 eval:
   tasks: [ranking, pair_probes]
-  limits: {ranking: 130, pair_probes: 120}
+  limits: {ranking: 120, pair_probes: 100}
   dtype: bfloat16
