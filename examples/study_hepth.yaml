@@ -8,7 +8,7 @@ arms: [unaware, aware, partners]
 curve: [0.5]
 
 build:
-  tokens: 300k
+  tokens: 500k
   row_tokens: 1024
   heldout_from_year: 2002
   papers: {max_words: 32}
