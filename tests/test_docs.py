@@ -15,6 +15,7 @@ import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import typer
 import yaml
@@ -54,6 +55,18 @@ def commands():
                 yield page, shlex.split(found[1], comments=True)
 
 
+def write_dated_papers(folder, count=300):
+    """In the layout of the hep-th study's files. Each paper cites the six before it."""
+    folder.mkdir()
+    ids = [f"paper/{number}" for number in range(count)]
+    years = [1992 + 12 * number // count for number in range(count)]
+    abstracts = [f"We compute the spectrum of {id} and compare it with earlier results." for id in ids]
+    papers = pd.DataFrame({"id": ids, "title": "A spectrum", "abstract": abstracts, "year": years})
+    papers.to_json(folder / "papers.jsonl.gz", orient="records", lines=True)
+    edges = [(id, cited) for at, id in enumerate(ids) for cited in ids[max(0, at - 6) : at]]
+    pd.DataFrame(edges, columns=["citing", "referenced"]).to_csv(folder / "citations.csv.gz", index=False)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
@@ -61,6 +74,7 @@ def folder(tmp_path_factory):
     for model in MODELS:
         write_tiny_model(folder / model)
     write_synthetic_pubmed(folder / "data/pubmed", 500, words=20)
+    write_dated_papers(folder / "data/hepth")
     write_task_data(folder / "data/tasks", 5)
     for name, target in {"corpus": "runs/corpus", "data/pairs": "../runs/dataset"}.items():
         (folder / name).symlink_to(target)

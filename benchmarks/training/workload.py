@@ -100,15 +100,11 @@ class Workload:
 
     def _rows_with_partners(self, generator: np.random.Generator, count: int) -> list[Row]:
         """Every first paper has all its partners, and `build`'s own packer makes the rows."""
-        groups = (
-            4
-            * max(count, _TYPICAL_ROWS)
-            * math.ceil(self.row_tokens / (self.partners * self.abstract_tokens))
-        )
+        groups_in_a_row = math.ceil(self.row_tokens / (self.partners * self.abstract_tokens))
+        groups = 4 * max(count, _TYPICAL_ROWS) * groups_in_a_row
         firsts = np.arange(groups, dtype=np.int32).repeat(self.partners)
-        beginnings = (self._abstracts(generator, groups)[firsts].round() + _SHARED_TEMPLATE_TOKENS).astype(
-            np.int32
-        )
+        first_papers = self._abstracts(generator, groups).round().astype(np.int32)
+        beginnings = first_papers[firsts] + _SHARED_TEMPLATE_TOKENS
         own = self._abstracts(generator, len(firsts)).round() + _TEMPLATE_TOKENS - _SHARED_TEMPLATE_TOKENS
         whole = np.minimum(beginnings + own, self.row_tokens).astype(np.int32)
         in_order = np.arange(len(firsts), dtype=np.uint32)

@@ -61,17 +61,13 @@ def _write_text(dataset: Dataset, arm: str, heldout: bool, prefix: Path) -> Iter
 
 def _write_rows(dataset: Dataset, arm: str, heldout: bool, prefix: Path) -> Iterator[int]:
     """Each row is one document of exactly `row_tokens`, filled up with the end-of-text token."""
-    index, stored, width = (
-        dataset.index(arm, heldout),
-        dataset.whole_samples(arm, heldout),
-        dataset.row_tokens,
-    )
+    index, stored = dataset.index(arm, heldout), dataset.whole_samples(arm, heldout)
+    width = dataset.row_tokens
     order, bounds = np.arange(len(index.lengths)), index.bounds
     if dataset.borrowed(arm, heldout) is not None:  # other trainers share nothing, so they get whole pairs
         order, bounds = pack_rows(stored.lengths, width, dataset.manifest["settings"]["seed"])
-    Index(index.dtype, np.full(len(bounds) - 1, width), np.arange(len(bounds))).write(
-        prefix.with_suffix(".idx")
-    )
+    rows = len(bounds) - 1
+    Index(index.dtype, np.full(rows, width), np.arange(rows + 1)).write(prefix.with_suffix(".idx"))
     with naming(file := prefix.with_suffix(".bin")), file.open("wb") as stream:
         padding = np.full(width, dataset.tokenizer.end_id, index.dtype)
         for start, end in itertools.pairwise(bounds):

@@ -32,10 +32,8 @@ def attend_within_samples(
             options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
             return checkpoint(_each_sample, heads, batch, window, scale, **options)
         return _each_sample(heads, batch, window, scale)
-    longest, most_keys = (
-        longest_of(batch.lengths, batch),
-        longest_of(batch.key_lengths or batch.lengths, batch),
-    )
+    longest = longest_of(batch.lengths, batch)
+    most_keys = longest_of(batch.key_lengths or batch.lengths, batch)
     looks_back = window - 1 if window and window < most_keys else -1
     if places is None:
         return _KERNELS[kernel](heads, (batch.bounds, batch.bounds, longest, longest), looks_back, scale)
