@@ -43,7 +43,6 @@ BYTES_PER_SECOND = 2.7e12
 HOST_BYTES_PER_SECOND = 50e9  # of PCIe 5's 64 GB/s
 SECONDS_BETWEEN_LAUNCHES = 1.5e-6
 ATTENTION_TILE = 128
-ROW_TOKENS = 4096
 
 
 @dataclass
@@ -124,11 +123,12 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
     from cite_megatron.train.trainer import start_trainer
 
     settings, hardware = load_config(TrainSettings, None, options.settings), Hardware.here()
+    row_tokens = options.row_tokens
     shape = architecture_of(
         options.model, **({"num_hidden_layers": options.layers} if options.layers else {})
     )
     work = Workload(
-        shape, settings, ROW_TOKENS, hardware, processes, options.partners, options.abstract_tokens
+        shape, settings, row_tokens, hardware, processes, options.partners, options.abstract_tokens
     )
     execution = (job := work.job(settings)).execution
     micro_rows = execution.micro_rows
@@ -137,9 +137,9 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
     keys = np.array([row.whole_lengths.sum() for row in typical])
     middling = typical[int(np.abs(keys - keys.mean()).argmin())] if options.partners > 1 else typical[0]
     torch.cuda.reset_peak_memory_stats()
-    with start_trainer(job.architecture, execution, settings, ROW_TOKENS, steps=1000) as trainer:
+    with start_trainer(job.architecture, execution, settings, row_tokens, steps=1000) as trainer:
         if execution.is_stock:
-            trainer.model.settle(trainer.readable(typical[:1])[0], ROW_TOKENS)
+            trainer.model.settle(trainer.readable(typical[:1])[0], row_tokens)
 
         def batch(micro_batches: int) -> Any:
             return trainer.prepare([middling] * micro_batches * micro_rows * replicas)  # all of one shape
@@ -170,6 +170,7 @@ def measure(options: argparse.Namespace, processes: Processes) -> dict[str, Any]
     return {
         "setup": f"{options.model}, {shape.layers} layers: {describe(execution, hardware, processes.count)}",
         "micro_rows": micro_rows,
+        "row_tokens": row_tokens,
         "launches": round(summed.launches),
         "host_seconds": (long - short) / 4,
         "peak_allocated_gib": torch.cuda.max_memory_allocated() / 2**30,
@@ -201,7 +202,7 @@ def table(title: str, costs: Costs, by_kernel: bool) -> list[str]:
 
 
 _SUMMARY = """
-Counted, for a micro-batch of {micro_rows} x 4,096 tokens
+Counted, for a micro-batch of {micro_rows} x {row_tokens:,} tokens
   launches: {launches:,} kernels and GEMMs
   host: {host_seconds:.3f} CPU s without the driver, enough for {host_allows_tokens_per_second:,.0f} tokens/s
   peak GiB: {peak_allocated_gib:.1f} allocated, {peak_reserved_gib:.1f} reserved, {planned_gib:.1f} planned
@@ -216,6 +217,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--model", choices=MODELS, default="llama-3.2-3b")
     parser.add_argument("--layers", type=int, help="default: as many as the model has")
+    parser.add_argument("--row-tokens", type=int, default=4096)
     parser.add_argument("--partners", type=int, default=1, help="for each first paper")
     parser.add_argument("--abstract-tokens", type=int, default=ABSTRACT_TOKENS, help="their mean")
     parser.add_argument("--kernels", action="store_true", help="list each kernel and each shape of GEMM")

@@ -48,7 +48,7 @@ def draw_queries(corpus: Corpus, reading: Reading, year: int, count: int, seed: 
 
 def recalls(ranked: list[Any], references: set[str], top: int) -> dict[str, float]:
     """`ranked` is one query's whole shortlist, in the model's order."""
-    cited = np.array([each.id in references for each in ranked], bool)
+    cited = np.array([each.second in references for each in ranked], bool)
     by_model = np.arange(1, len(ranked) + 1)
     by_similarity = stats.rankdata([-each.similarity for each in ranked])
     fused = -(1 / (_FUSION_OFFSET + by_model) + 1 / (_FUSION_OFFSET + by_similarity))
@@ -90,7 +90,7 @@ def main() -> None:
         found = suggest(model, file, given.output, corpus=given.corpus, dtype=given.dtype, **whole)
         seconds = time.perf_counter() - started
 
-    ranked = {id: list(rows) for id, rows in itertools.groupby(found, lambda each: each.query)}
+    ranked = {id: list(rows) for id, rows in itertools.groupby(found, lambda each: each.first)}
     rows = [recalls(ranked.get(id, []), references, given.top) for id, references in queries.items()]
     recall = {name: np.array([row[name] for row in rows]) for name in rows[0]}
     figures = {

@@ -100,10 +100,12 @@ def test_the_shortlist_is_the_most_similar_papers_up_to_the_querys_year(count, f
     for query, listed in found:
         allowed = [(paper["year"] or 0) <= (query.year or 9999) for paper in PAPERS]
         right = cosines({"abstract": query.text}) * allowed
-        best = np.sort(right[right > 0])[::-1][:count]
+        best = np.sort(right[allowed])[::-1][:count]
+        ids = np.array(listed["id"].to_pylist(), int)
+        assert len(set(ids)) == len(ids) and np.array(allowed)[ids - 1].all()
         # Weights have ten bits, so papers that are all but equally similar may change places.
         assert listed["similarity"].to_pylist() == pytest.approx(best, abs=0.002)
-        assert right[np.array(listed["id"].to_pylist(), int) - 1] == pytest.approx(best, abs=0.003)
+        assert right[ids - 1] == pytest.approx(best, abs=0.003)
 
 
 @pytest.mark.quick
@@ -127,26 +129,46 @@ def test_the_model_ranks_the_shortlist_in_its_template(model, folder, tmp_path, 
     best = sorted(zip(chances, listed, strict=True), reverse=True)[:3]
     assert [at for _, at in best] != listed[:3].tolist()
     header, *found = csv.reader(printed.splitlines())
-    assert header == ["query", "rank", "id", "title", "p_linked", "similarity"]
+    assert header == ["first", "second", "p_linked", "rank", "title", "similarity"]
     for rank, (row, (chance, at)) in enumerate(zip(found, best, strict=True), 1):
-        assert row[:4] == ["'@mine", str(rank), PAPERS[at]["id"], PAPERS[at]["title"].replace("=", "'=")]
-        assert float(row[4]) == pytest.approx(chance, rel=1e-3)
+        assert row[:2] == ["'@mine", PAPERS[at]["id"]]
+        assert row[3:5] == [str(rank), PAPERS[at]["title"].replace("=", "'=")]
+        assert float(row[2]) == pytest.approx(chance, rel=1e-3)
         assert float(row[5]) == pytest.approx(cosines(NEW)[at], abs=0.002)
     with pytest.raises(cm.InputError, match="exists already"):
         app(list(map(str, [*command, "-o", tmp_path / "out.csv"])), standalone_mode=False)
 
 
+def test_a_text_under_first_is_a_whole_paper_and_gets_all_its_rows(suggest, model, tmp_path):
+    rarest = min(SEEN, key=SEEN.count)
+    texts = [f" {NEW['abstract']}", f"Only {rarest} is known"]
+    assert np.count_nonzero(cosines({"abstract": rarest})) < 6
+    suggest("First\n" + "\n".join(texts), output=tmp_path / "out.csv", top=6, shortlist=200)
+    with (tmp_path / "out.csv").open() as stream:
+        rows = list(csv.DictReader(stream))
+    assert [row["first"] for row in rows] == [text for text in texts for _ in range(6)]
+    for text in texts:
+        pairs = [(" ".join(text.split()[:9]), written(paper)) for paper in PAPERS]
+        chances = np.array(expected(model, pairs).expected)
+        own = [row for row in rows if row["first"] == text]
+        best = pytest.approx(np.sort(chances)[::-1][:6], rel=1e-3)
+        assert [float(row["p_linked"]) for row in own] == best
+        assert [chances[int(row["second"]) - 1] for row in own] == best
+
+
 def test_a_paper_of_the_corpus_gets_the_same_references_however_it_is_given(suggest):
     paper = {key: PAPERS[61][key] for key in ("title", "abstract", "year")}
     right = suggest("62 \n")
-    assert [each.query for each in right] == ["62"] * 4
-    assert all(each.id != "62" and (PAPERS[int(each.id) - 1]["year"] or 0) <= 1993 for each in right)
+    assert [each.first for each in right] == ["62"] * 4
+    assert all(each.second != "62" and (PAPERS[int(each.second) - 1]["year"] or 0) <= 1993 for each in right)
     for name, content in (
         ("PMID: 62", "pmid,abstract\nPMID: 62,NA\n"),
-        ("row 1", [paper | {"abstract": paper["abstract"].replace(" ", "\n ").split(" ")}]),
+        ("62", "first,id\n62,7\n"),
+        (paper["abstract"], "first,title,year\n{abstract},{title},{year}\n".format(**paper)),
+        (paper["abstract"], [paper | {"abstract": paper["abstract"].replace(" ", "\n ").split(" ")}]),
         ("x", pa.Table.from_pylist([paper | {"id": "x", "year": "1993-05-01"}])),
     ):
-        assert suggest(content) == [each._replace(query=name) for each in right]
+        assert suggest(content) == [each._replace(first=name) for each in right]
 
 
 def test_a_query_is_known_by_its_id_its_abstract_or_its_title(suggest):
@@ -161,7 +183,7 @@ def test_a_query_is_known_by_its_id_its_abstract_or_its_title(suggest):
         ]
     )
     assert len(found) == 16
-    assert [each.query for each in found if each.id == "62"] == ["another paper"]
+    assert [each.first for each in found if each.second == "62"] == ["another paper"]
 
 
 def test_an_accent_saved_apart_from_its_letter_changes_nothing(suggest):
@@ -181,16 +203,20 @@ def test_a_model_of_titles_needs_titles(suggest):
 
 
 def test_a_query_that_gets_nothing_is_named(suggest, caplog):
-    assert {each.query for each in suggest([{"abstract": "quite other words"}, NEW])} == {"row 2"}
-    assert "1 row got no suggestion, such as 'row 1'" in caplog.text
+    assert {each.first for each in suggest([{"abstract": "quite other words"}, NEW])} == {NEW["abstract"]}
+    assert "1 row got no suggestion, such as 'quite other words'" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("first,second\n1,2\n", "needs a column abstract or id, .* it has first, second"),
+        ("first,second\n1,2\n", "holds pairs; leave out --top"),
+        ("first,abstract\na b,c d\n", "has both first and 'abstract'"),
+        ("one,two\n1,2\n", "needs a column first, abstract or id, .* it has one, two"),
+        ("first\nSmith 2020\n", "line 2: has no abstract, and 'Smith 2020' names no single paper"),
+        ("first\n1.2E+07\n", "line 2: the id .* was formatted as a quantity"),
         ("", "it has none"),
-        ("1\n2,3\n", "needs a column abstract or id"),
+        ("1\n2,3\n", "needs a column first, abstract or id"),
         ("id,abstract\n", "has no queries"),
         ("abstract,Abstract\na b,c d\n", "two columns are named"),
         ("id\n1\n999\n", "line 3: has no abstract, and '999' names no single paper"),
@@ -233,6 +259,6 @@ def test_the_benchmark_asks_about_later_unread_papers_and_counts_their_earlier_r
         }
 
     similarities = {"a": 0.1, "b": 0.4, "c": 0.2, "d": 0.3, "e": 0.5}
-    ranked = [SimpleNamespace(id=id, similarity=value) for id, value in similarities.items()]
+    ranked = [SimpleNamespace(second=id, similarity=value) for id, value in similarities.items()]
     assert recalls(ranked, set("bexy"), 2) == {"model": 0.25, "shortlist": 0.5, "both": 0.25, "ceiling": 0.5}
     assert recalls(ranked, set("b"), 1) == {"model": 0, "shortlist": 0, "both": 1, "ceiling": 1}

@@ -26,27 +26,38 @@ def shortlists(
 ) -> Iterator[list[tuple[Query, pa.Table]]]:
     """Reads the corpus, and then yields the queries in order, some at a time, each with its papers.
 
-    These have `id`, `title`, `text` and `similarity`, and the most similar is first.
+    These have `id`, `title`, `text` and `similarity`, and the most similar is first. If some papers share a
+    word with a query but too few, the oldest of the others make up the count.
     """
     searched = min(count + _COPIES, max(1, corpus.papers))
-    nearest = _search(corpus, queries, searched, titled_only)
-    size = max(1, _CHUNK_PAPERS // searched)
+    nearest, years = _search(corpus, queries, searched, titled_only)
+    oldest, size = np.argsort(years, kind="stable")[:searched], max(1, _CHUNK_PAPERS // searched)
+
+    def filled(query: Query, nodes: np.ndarray, cosines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        spare = oldest[(years[oldest] <= (query.year or _ANY_YEAR)) & ~np.isin(oldest, nodes)]
+        spare = spare[: searched - len(nodes)]
+        return np.append(nodes, spare), np.pad(cosines, (0, len(spare)))
 
     def chunk(start: int) -> list[tuple[Query, pa.Table]]:
         some = queries[start : start + size]
-        found = [nearest.of(start + at) for at in range(len(some))]
+        found = [filled(query, *nearest.of(at)) for at, query in enumerate(some, start)]
         papers = corpus.take(np.concatenate([nodes for nodes, _ in found]), ["id", "title", "text"])
         lists, first = [], 0
         for query, (nodes, cosines) in zip(some, found, strict=True):
             own = papers.slice(first, len(nodes)).append_column("similarity", pa.array(cosines))
-            lists.append((query, own.filter(~_is_query(query, nodes, own)).slice(0, count)))
+            others = ~_is_query(query, nodes, own)
+            lists.append((query, own.filter(others).slice(0, count if cosines[others].any() else 0)))
             first += len(nodes)
         return lists
 
     return map(chunk, range(0, len(queries), size))
 
 
-def _search(corpus: Corpus, queries: Sequence[Query], count: int, titled_only: bool) -> Nearest:
+def _search(
+    corpus: Corpus, queries: Sequence[Query], count: int, titled_only: bool
+) -> tuple[Nearest, np.ndarray]:
+    """Also gives the first year in which each paper may be suggested."""
+
     def read(shard: Shard) -> tuple[Shard, tuple[Ragged, Ragged], np.ndarray]:
         papers = shard.read(["title", "text", "year"])
         years = papers["year"].fill_null(0).to_numpy()
@@ -63,11 +74,12 @@ def _search(corpus: Corpus, queries: Sequence[Query], count: int, titled_only: b
         asked = pa.Table.from_pylist([{"title": query.title, "text": query.text} for query in queries])
         vectors.add(0, *_terms(asked), threads)
         last_years = np.array([query.year or _ANY_YEAR for query in queries], np.int16)
-        nearest = Nearest(vectors, last_years, count, threads)
+        nearest, all_years = Nearest(vectors, last_years, count, threads), np.zeros(corpus.papers, np.int16)
         for shard, terms, years in read_ahead(read, [shard for shard in corpus.shards if shard.papers]):
             nearest.offer(shard.first_node, *terms, years)
+            all_years[shard.first_node :][: shard.papers] = years
             advance(shard.papers)
-    return nearest
+    return nearest, all_years
 
 
 def _terms(papers: pa.Table) -> tuple[Ragged, Ragged]:

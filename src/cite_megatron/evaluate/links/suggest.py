@@ -9,7 +9,8 @@ import pyarrow as pa
 from scipy.special import expit
 
 from cite_megatron.corpus.store import Corpus
-from cite_megatron.dataset.sources import write_papers
+from cite_megatron.dataset.columns import as_strings
+from cite_megatron.dataset.sources import cut_to_words, write_papers
 from cite_megatron.dataset.template import Template
 from cite_megatron.errors import InputError, SettingsError
 from cite_megatron.evaluate.config import EvalConfig
@@ -27,11 +28,11 @@ _UNMATCHED = "no other paper of the corpus, of its year or earlier, shares a wor
 
 
 class Suggestion(NamedTuple):
-    query: str  # its id, or else "row 1" for the first
-    rank: int  # from 1
-    id: str
-    title: str
+    first: str  # the query, as a text or an id
+    second: str  # the suggested paper's id
     p_linked: float
+    rank: int  # from 1
+    title: str
     similarity: float
 
 
@@ -93,8 +94,11 @@ def as_table(suggestions: Iterable[Suggestion]) -> Iterator[Sequence[str]]:
 
 
 def _written(template: Template, query: Query, listed: pa.Table) -> tuple[str, list[str]]:
-    [first] = write_papers(template, pa.table({"text": [query.text], "title": [query.title]})).to_pylist()
-    return first, write_papers(template, listed).to_pylist()
+    if query.is_whole:
+        first = cut_to_words(as_strings([query.name.strip()]), template.max_words)
+    else:
+        first = write_papers(template, pa.table({"text": [query.text], "title": [query.title]}))
+    return first[0].as_py(), write_papers(template, listed).to_pylist()
 
 
 def _best(query: Query, listed: pa.Table, log_odds: list[float], top: int) -> Iterator[Suggestion]:
@@ -103,4 +107,4 @@ def _best(query: Query, listed: pa.Table, log_odds: list[float], top: int) -> It
     papers = listed.select(["id", "title", "similarity"]).take(order).to_pylist()
     for rank, (at, paper) in enumerate(zip(order, papers, strict=True), 1):
         chance, similarity = float(expit(log_odds[at])), round(paper["similarity"], 6)
-        yield Suggestion(query.name, rank, paper["id"], paper["title"] or "", chance, similarity)
+        yield Suggestion(query.name, paper["id"], chance, rank, paper["title"] or "", similarity)
