@@ -29,7 +29,7 @@ IDS = ["1001", "1002", "1003"]
         b"id\tpmid\n1\t1001\n2\t1002\n3\t1003\n",
         b"pmid,cited in 2020\n1001,4\n1002,5\n1003,6\n",
         b'[1001, "1002", 1003]',
-        gzip.compress(b"1001\n1002\n1003\n"),
+        gzip.compress(b"1001\n1002\n1003\n", mtime=0),
     ],
 )
 def test_lists_as_people_save_them(tmp_path, content):
