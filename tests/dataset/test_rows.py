@@ -13,7 +13,7 @@ from scipy import stats
 from cite_megatron._native.samples import pack_rows
 from cite_megatron.dataset.store.reader import Dataset, Index
 from cite_megatron.dataset.store.writer import write_token_dataset, write_tokens
-from cite_megatron.dataset.tokens.texts import Pools, Runs
+from cite_megatron.dataset.tokens.texts import Layout, Pools, Runs
 from cite_megatron.errors import CiteMegatronError
 from tests.dataset import made, oracles
 
@@ -119,11 +119,11 @@ def test_samples_past_2_to_the_31_and_32_bytes(tmp_path):
     distinct = pools.add_lists([np.zeros(filler_tokens), [7, 128_255, 8], [128_255, 9]])
     fillers = [0] * (2**31 // (4 * filler_tokens))
     runs = Runs.side_by_side([distinct[np.array([*fillers, 1, *fillers, 2])]])
-    order = np.arange(len(runs), dtype=np.uint32)
-    index = Index(dtype, runs.sample_lengths(), np.arange(len(runs) + 1))
+    layout = Layout(np.arange(len(runs), dtype=np.uint32), np.arange(len(runs) + 1))
+    index = Index(dtype, runs.sample_lengths(), layout.bounds)
     index.write(tmp_path / "large.idx")
     write_tokens(
-        SparseFile(tmp_path / "large.bin", "w"), pools.splicer(runs), order, index, 1, lambda _: None
+        SparseFile(tmp_path / "large.bin", "w"), pools.splicer(runs), layout, index, 1, lambda _: None
     )
 
     dataset = oracles.open_arm(tmp_path, "large")
