@@ -1,7 +1,9 @@
-"""A download that breaks off, from a server that stands in for the Hugging Face Hub."""
+"""Downloads from a server that stands in for the Hugging Face Hub."""
 
 import json
 import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -65,3 +67,14 @@ def test_a_dropped_connection_ends_in_one_line(command, hub, cli, tmp_path):
     }
     said = cli(command, *arguments[command], "-o", tmp_path / "out", fails=True, env=hub).stderr
     assert "lab/model: the download from the Hugging Face Hub broke off" in said.splitlines()[-1]
+
+
+@pytest.mark.parametrize("quiet_seconds, shown", [(600, False), (0, True)])
+def test_only_a_download_that_takes_a_while_shows_a_bar(quiet_seconds, shown, hub):
+    code = f"""from cite_megatron import hub
+hub._QUIET_SECONDS = {quiet_seconds}
+assert (hub.fetch_model("lab/model", ["config.json"]) / "config.json").is_file()"""
+    as_on_a_terminal = {"TQDM_POSITION": "-1", "HF_HUB_DISABLE_PROGRESS_BARS": "0"}
+    ran = subprocess.run([sys.executable, "-c", code], env=hub | as_on_a_terminal, capture_output=True)
+    assert ran.returncode == 0, ran.stderr
+    assert (b"Fetching" in ran.stderr or b"Download" in ran.stderr) == shown

@@ -4,11 +4,13 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from cite_megatron.errors import DownloadError, InputError, one_line
 from cite_megatron.folders.files import naming
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+_QUIET_SECONDS = 3
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -33,9 +35,24 @@ def fetch_model(name: str, patterns: Iterable[str], revision: str | None = None)
     with hub_errors(f"{name}: not a folder, nor a model that the Hugging Face Hub gives", advice, name):
         return Path(
             huggingface_hub.snapshot_download(
-                repository, revision=revision or pinned, allow_patterns=list(patterns)
+                repository, revision=revision or pinned, allow_patterns=list(patterns), tqdm_class=_late_bar()
             )
         )
+
+
+def _late_bar() -> Any:
+    """The Hub's progress bar, shown only for a download that takes a while, and so never for cached files."""
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            super().__init__(*args, delay=_QUIET_SECONDS, **settings)
+
+        def refresh(self, *args: Any, **settings: Any) -> None:  # tqdm's own ignores the delay
+            if self.format_dict["elapsed"] >= _QUIET_SECONDS:
+                super().refresh(*args, **settings)
+
+    return LateBar
 
 
 @contextmanager

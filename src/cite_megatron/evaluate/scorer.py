@@ -91,10 +91,10 @@ class TextReading:
 class Scorer:
     def __init__(self, model: str, config: EvalConfig, device: str) -> None:
         quiet_lm_eval()
-        transformers.logging.disable_progress_bar()
         self._encoder = ChoiceEncoder(model, config.add_bos_token)
         self._batching = config.batching(on_gpu=device != "cpu")
         folder = fetch_model(model, _MODEL_FILES)
+        transformers.logging.disable_progress_bar()
         _require_usable_adapter(model, folder)
         try:
             shape = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

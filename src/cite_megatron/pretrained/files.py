@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from cite_megatron.errors import InputError
@@ -66,8 +65,7 @@ class Pretrained:
     @classmethod
     def open(cls, name: str) -> "Pretrained":
         """Fetches and checks all but the weights, so that an unfit model is refused before they come."""
-        with disable_progress_bars():
-            folder = fetch_model(name, (*COMPANION_FILES, ADAPTER_CONFIG))
+        folder = fetch_model(name, (*COMPANION_FILES, ADAPTER_CONFIG))
         if (folder / ADAPTER_CONFIG).exists():
             raise InputError(
                 f"{name}: holds a PEFT adapter ({ADAPTER_CONFIG}), which training would leave out; give the "
