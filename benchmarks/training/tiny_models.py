@@ -45,8 +45,10 @@ _OWN: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8},
     "falcon_h1": {"mamba_d_ssm": 128},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    # Gemma 4 does not scale its scores down, so larger heads magnify fp32's rounding past the limit.
-    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), {"head_dim": 4, "global_head_dim": 8}),
+    # Gemma 4 does not scale its scores down, so larger heads magnify fp32's rounding past the limit. So do
+    # narrow per-layer inputs: at 8, the weights' last bit moves transformers' own second gradient by 0.1%.
+    "gemma4_text": {"head_dim": 4, "global_head_dim": 8, "hidden_size_per_layer_input": 64},
+    "gemma4_unified_text": {"head_dim": 4, "global_head_dim": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 8},
 }
 
