@@ -5,10 +5,9 @@ output: runs/hepth
 inputs: data/hepth/papers.jsonl.gz
 citations: data/hepth/citations.csv.gz
 arms: [unaware, aware, partners]
-curve: [0.5]
 
 build:
-  tokens: 500k
+  tokens: 250k
   row_tokens: 1024
   heldout_from_year: 2002
   papers: {max_words: 32}
@@ -18,7 +17,7 @@ train:
   batch_rows: 1
   lr: 2e-4
   label_weight: 100
-  precision: bf16  # fp32 is faster on a processor without BF16 instructions, and so is float32 below
+  precision: fp32  # bf16 is twice as fast on a processor with BF16 instructions, and so is bfloat16 below
   compile: true
   save_every: 50
   keep_checkpoints: 1
@@ -27,5 +26,5 @@ train:
 
 eval:
   tasks: [ranking, pair_probes]
-  limits: {ranking: 120, pair_probes: 100}
-  dtype: bfloat16
+  limits: {ranking: 100, pair_probes: 100}
+  dtype: float32
