@@ -17,7 +17,7 @@ train:
   batch_rows: 1
   lr: 2e-4
   label_weight: 100
-  precision: fp32  # bf16 is twice as fast on a processor with BF16 instructions, and so is bfloat16 below
+  precision: fp32  # bf16 is faster on a processor with BF16 instructions, and so is bfloat16 below
   compile: true
   save_every: 50
   keep_checkpoints: 1
