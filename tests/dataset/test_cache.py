@@ -44,6 +44,25 @@ def test_a_dask_cluster_changes_no_byte(build, sharded, cache):
     assert oracles.contents(folder) == oracles.contents(build(sharded))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"papers_per_sample": 3},
+        {"negatives": "matched", "arms": ["aware", "unaware", "unlabelled", "topical"]},
+        {"partners": 8},
+        {"partners": 8, "row_tokens": 90},
+        {"partners": 8, "tokens": 30_000, "row_tokens": 512, "arms": ["aware", "unaware", "topical"]},
+    ],
+    ids=str,
+)
+def test_earlier_builds_change_no_byte(build, cache, settings):
+    for seed in (1, 2):
+        build(pairs=60, heldout_pairs=0, seed=seed, cache=str(cache))
+    cold = oracles.contents(build(cache=str(cache.with_name("empty")), **settings))
+    assert oracles.contents(build(cache=str(cache), **settings)) == cold
+
+
 def test_only_drawn_papers_are_tokenised_and_only_once(build, cache, caplog):
     first = build(pairs=50, heldout_pairs=0, cache=str(cache))
     drawn = oracles.papers_in(first, "aware")

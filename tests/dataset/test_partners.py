@@ -98,17 +98,16 @@ def test_the_control_reads_each_text_as_often_as_it_is_computed(
 @pytest.mark.parametrize("negatives", ["uniform", "matched"])
 @pytest.mark.parametrize("share", [0.5, 0.25])
 def test_neither_the_first_paper_nor_the_place_tells_the_label(build, papers, negatives, share):
-    folder, edges = (
-        build(partners=8, pairs=2400, negatives=negatives, linked_share=share),
-        oracles.edges_of(papers),
-    )
-    by_paper, by_place = collections.defaultdict(list), np.zeros((8, 2))
-    for group in groups_in(folder):
-        for place, (line, _, _) in enumerate(group):
-            linked = bool({(line["first"], line["second"]), (line["second"], line["first"])} & edges)
-            by_paper[line["first"]].append(linked)
-            by_place[place, int(linked)] += 1
-    assert {np.mean(labels) for labels in by_paper.values()} == {share}
+    edges, by_place = oracles.edges_of(papers), np.zeros((8, 2))
+    for seed in range(8):  # one dataset is too small to show a bias of a few points
+        folder = build(partners=8, pairs=2400, negatives=negatives, linked_share=share, seed=seed)
+        by_paper = collections.defaultdict(list)
+        for group in groups_in(folder):
+            for place, (line, _, _) in enumerate(group):
+                linked = bool({(line["first"], line["second"]), (line["second"], line["first"])} & edges)
+                by_paper[line["first"]].append(linked)
+                by_place[place, int(linked)] += 1
+        assert {np.mean(labels) for labels in by_paper.values()} == {share}
     assert stats.chi2_contingency(by_place).pvalue > 0.01
 
 

@@ -106,7 +106,7 @@ class Pools:
 
 
 class Texts:
-    """Cached papers, passages and cut copies, numbered as they are added."""
+    """Papers and passages, numbered in the corpus's order, and then cut copies, as they are added."""
 
     def __init__(self, sources: Sources, encoder: Encoder, scratch: Path) -> None:
         self.sources, self.encoder, self.scratch = sources, encoder, scratch
@@ -133,6 +133,11 @@ class Texts:
             runs = self.pools.add(tokens.offsets.to_numpy(), tokens.values.to_numpy())
             parts.append((nodes[rows], runs[rows], segment.drop_columns(["row", "tokens"]).take(rows)))
         self._append(parts)
+        # The segments' order depends on earlier builds, so it must not reach the numbers.
+        order = np.argsort(self.source, kind="stable")
+        self.records, self.source, self.ids = (
+            each.take(order) for each in (self.records, self.source, self.ids)
+        )
         if len(passages := np.flatnonzero(wanted)):
             chunks = (texts for _, texts in self.sources.chunks(passages))
             self._encode(passages, self.sources.ids(passages), chunks)
