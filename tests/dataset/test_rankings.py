@@ -8,6 +8,8 @@ from scipy import stats
 
 from cite_megatron.dataset import rankings
 from cite_megatron.dataset.store.reader import Dataset
+from cite_megatron.dataset.verify import verify_dataset
+from cite_megatron.errors import DamagedError
 from tests.dataset import made
 
 
@@ -81,3 +83,25 @@ def test_candidates_are_written_as_in_training(build, papers):
     assert len(plain) > 50
     for row in plain:
         assert row["text"].split() == ["On:", *papers[row["id"]]["abstract"].split()[:2]]
+
+
+def test_verify_counts_the_questions_that_it_checked(build, corpus):
+    dataset = build()
+    line = f"so do the candidates of the {len(questions(dataset))} papers whose references are ranked"
+    assert line in verify_dataset(dataset.path, corpus, samples=1)
+
+
+@pytest.mark.parametrize(
+    ("place", "source", "message"),
+    [(0, 1, "is not held out"), (1, 30, "graph contradicts"), (30, 1, "graph contradicts")],
+)
+def test_verify_finds_a_paper_in_the_wrong_place(build, corpus, monkeypatch, place, source, message):
+    right = rankings._questions
+
+    def planted(*given):
+        for number, row in enumerate(right(*given)):
+            yield [*row[:place], row[source], *row[place + 1 :]] if number == 3 else row
+
+    monkeypatch.setattr(rankings, "_questions", planted)
+    with pytest.raises(DamagedError, match=f"rankings.parquet: query 3 .*{message}"):
+        verify_dataset(build().path, corpus, samples=1)

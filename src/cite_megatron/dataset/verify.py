@@ -120,6 +120,8 @@ def _check_against(
         tokenised += _check_tokens(dataset, sources, listed, samples)
     yield f"{labelled:,} pairs agree with the citation graph"
     yield f"so do the {_check_scored(dataset, corpus, scored & sides[True]):,} pairs that are scored"
+    if queries := _check_rankings(dataset, corpus, scored & sides[True]):
+        yield f"so do the candidates of the {queries:,} papers whose references are ranked"
     yield "no training sample holds a held-out, excluded or filtered paper"
     if len(alike) > 1:
         yield f"{' and '.join(alike)} hold the same texts, the same number of times"
@@ -134,6 +136,22 @@ def _check_scored(dataset: Dataset, corpus: Corpus, scored: np.ndarray) -> int:
     linked = _cites(corpus, first, second) | _cites(corpus, second, first)
     _require(file, linked == pairs["linked"].to_numpy(), "pair {} has a label that the graph contradicts")
     return len(pairs)
+
+
+def _check_rankings(dataset: Dataset, corpus: Corpus, scored: np.ndarray) -> int:
+    rankings, file = dataset.heldout_rankings(), dataset.path / HELDOUT / "rankings.parquet"
+    if not len(rankings):
+        return 0
+    queries, papers = _nodes(corpus, rankings["query"]), _nodes(corpus, dataset.heldout_candidates()["id"])
+    _require(file, (queries >= 0) & scored[queries], "query {} is not held out")
+    for column, is_cited in (("cited", True), ("others", False)):
+        candidates = papers[np.array(rankings[column].to_pylist())]
+        _require(file, (candidates >= 0).all(axis=1), "query {} names a paper that the corpus lacks")
+        pairs = np.repeat(queries, candidates.shape[1]), candidates.ravel()
+        forward, backward = _cites(corpus, *pairs), _cites(corpus, *pairs[::-1])
+        true = (forward if is_cited else ~forward & ~backward).reshape(candidates.shape)
+        _require(file, true.all(axis=1), "query {} has a candidate that the graph contradicts")
+    return len(rankings)
 
 
 def _check_rows(dataset: Dataset, arm: str, heldout: bool) -> None:
