@@ -135,9 +135,7 @@ class Texts:
         self._append(parts)
         # The segments' order depends on earlier builds, so it must not reach the numbers.
         order = np.argsort(self.source, kind="stable")
-        self.records, self.source, self.ids = (
-            each.take(order) for each in (self.records, self.source, self.ids)
-        )
+        self.records, self.source, self.ids = self.records[order], self.source[order], self.ids.take(order)
         if len(passages := np.flatnonzero(wanted)):
             chunks = (texts for _, texts in self.sources.chunks(passages))
             self._encode(passages, self.sources.ids(passages), chunks)
