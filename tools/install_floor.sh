@@ -8,7 +8,8 @@ floors=(torch==2.11.0 transformers==5.17.0 megatron-core==0.21.0)
 
 stamp=.venv-floor/.installed
 sources=(pyproject.toml setup.py CMakeLists.txt csrc src tools/install_floor.sh)
-if [ -f "$stamp" ] && [ -z "$(find "${sources[@]}" -name __pycache__ -prune -o -type f -newer "$stamp" -print)" ]; then
+built=(-name __pycache__ -o -name '*.so' -o -name '*.egg-info') # which the editable install writes into src
+if [ -f "$stamp" ] && [ -z "$(find "${sources[@]}" \( "${built[@]}" \) -prune -o -type f -newer "$stamp" -print)" ]; then
   exit 0
 fi
 
